@@ -1,0 +1,69 @@
+"""What a MoE layer is: its sizes, its weight format and how it routes."""
+
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, model_validator
+
+QuantMode = Literal["none", "fp8_block", "fp8_channel", "fp8_tensor", "mxfp4", "nvfp4", "int4"]
+Activation = Literal["swiglu", "geglu", "geglu_tanh", "relu2"]
+Scoring = Literal["softmax", "sigmoid", "sqrtsoftplus"]
+
+
+class Routing(BaseModel):
+    """How `forward_logits` turns router logits into expert ids and weights.
+
+    Experts are ranked by score plus correction bias, and ties go to the lower id. The weights
+    are the chosen scores without the bias, renormalized if asked, times `scale`.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    scoring: Scoring = "softmax"
+    renormalize: bool = True
+    correction_bias: bool = False
+    num_groups: PositiveInt = 1
+    """A group's merit is its best score or, with a correction bias, its best two summed."""
+    top_groups: PositiveInt = 1
+    scale: float = 1.0
+
+
+class MoEConfig(BaseModel):
+    """One rank's share of a MoE layer."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    num_experts: PositiveInt
+    """The experts whose weights this layer holds."""
+    top_k: PositiveInt
+    hidden_size: PositiveInt
+    intermediate_size: PositiveInt
+    quant: QuantMode = "none"
+    dtype: Literal["bfloat16", "float16"] = "bfloat16"
+    """Of the input, the output and unquantized weights."""
+    scale_block: Literal[32, 64, 128] = 128
+    """The side of the square of `fp8_block` weights that one scale covers."""
+    activation: Activation = "swiglu"
+    swiglu_limit: PositiveFloat | None = None
+    """Clamps the gate from above, and the up projection on both sides."""
+    bias: bool = False
+    router_weight_on_input: bool = False
+    routing: Routing = Routing()
+    num_global_experts: PositiveInt | None = None
+    """Under expert parallelism, the experts that ids and logits range over."""
+
+    @property
+    def routed_experts(self) -> int:
+        """The experts that ids and logits range over."""
+        return self.num_global_experts or self.num_experts
+
+    @model_validator(mode="after")
+    def _check_routing(self) -> Self:
+        experts, routing = self.routed_experts, self.routing
+        if experts % routing.num_groups:
+            raise ValueError(f"{routing.num_groups} groups do not divide {experts} experts")
+        if routing.top_groups > routing.num_groups:
+            raise ValueError(f"top_groups {routing.top_groups} is above {routing.num_groups}")
+        choices = experts // routing.num_groups * routing.top_groups
+        if self.top_k > choices:
+            raise ValueError(f"top_k {self.top_k} is above the {choices} experts to choose from")
+        return self
