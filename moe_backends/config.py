@@ -1,5 +1,6 @@
 """What a MoE layer is: its sizes, its weight format and how it routes."""
 
+from os import PathLike
 from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, model_validator
@@ -51,10 +52,35 @@ class MoEConfig(BaseModel):
     num_global_experts: PositiveInt | None = None
     """Under expert parallelism, the experts that ids and logits range over."""
 
+    @classmethod
+    def from_pretrained(
+        cls, folder_or_hub_name: str | PathLike[str], tp_size: int = 1
+    ) -> "MoEConfig":
+        """The layer of a model folder, config.json, hub name or bundled name. Reads no weights."""
+        from moe_backends.models.description import read_config, shard
+        from moe_backends.models.files import ModelFiles
+
+        return shard(read_config(ModelFiles(folder_or_hub_name)), tp_size)
+
     @property
     def routed_experts(self) -> int:
         """The experts that ids and logits range over."""
         return self.num_global_experts or self.num_experts
+
+    @property
+    def gated(self) -> bool:
+        """Whether w13 holds a gate projection before the up projection."""
+        return self.activation != "relu2"
+
+    @model_validator(mode="after")
+    def _check_experts(self) -> Self:
+        if self.swiglu_limit is not None and not self.gated:
+            raise ValueError(f"swiglu_limit needs a gated activation, not {self.activation}")
+        if self.routed_experts < self.num_experts:
+            raise ValueError(
+                f"num_global_experts {self.routed_experts} is below num_experts {self.num_experts}"
+            )
+        return self
 
     @model_validator(mode="after")
     def _check_routing(self) -> Self:

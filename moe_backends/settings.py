@@ -1,5 +1,6 @@
 """The MOEB_* environment variables."""
 
+import os
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Literal
@@ -9,6 +10,9 @@ from pydantic import BeforeValidator, Field
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 FastPath = Literal["fused_routing", "dependent_launch", "densegemm", "small_tiles"]
+
+OVERRIDE_VARIABLE = "MOEB_OVERRIDE"
+"""Carries `use_backend` to child processes. Unlike `Settings`, it changes at run time."""
 
 
 def _split(names: object) -> object:
@@ -27,4 +31,8 @@ class Settings(BaseSettings):
 @cache
 def settings() -> Settings:
     """The environment's settings, read once."""
+    valid = [*(f"MOEB_{field.upper()}" for field in Settings.model_fields), OVERRIDE_VARIABLE]
+    for name in os.environ:
+        if name.upper().startswith("MOEB_") and name.upper() not in valid:
+            raise ValueError(f"unknown setting {name}; choose from {', '.join(valid)}")
     return Settings()

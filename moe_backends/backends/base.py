@@ -4,10 +4,13 @@ import sys
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
+from moe_backends.arch import sm_name
 from moe_backends.call import Call
 from moe_backends.config import MoEConfig
 
 UNLIMITED = sys.maxsize - 1
+LAST_RESORT = 0
+"""The priority of a backend that is used only where no kernel can be."""
 
 
 class Backend(ABC):
@@ -23,6 +26,8 @@ class Backend(ABC):
     """`auto` and fallbacks try the highest first. With None it runs only when asked for."""
     ROUTES_LOGITS: ClassVar[bool] = False
     """Whether `run` takes logits. If not, the layer routes in torch and passes ids."""
+    QUANTIZES_ACTIVATIONS: ClassVar[bool] = False
+    """Whether activations pass through FP8, which widens the format's error limit."""
 
     def __init__(self, config: MoEConfig, sm: int | None) -> None:
         self.config = config
@@ -32,8 +37,7 @@ class Backend(ABC):
     def rejection(cls, config: MoEConfig, sm: int | None) -> str | None:
         """Why this backend cannot run the pair, or None. Needs no GPU; sm=None is the CPU."""
         if cls.SUPPORTED_SMS is not None and sm not in cls.SUPPORTED_SMS:
-            device = "the CPU" if sm is None else f"SM {sm}"
-            return f"{device} is not in {_listed(cls.SUPPORTED_SMS)}"
+            return f"{sm_name(sm)} is not in {_listed(cls.SUPPORTED_SMS)}"
         if config.quant not in cls.SUPPORTED_QUANT_MODES:
             return f"quant mode {config.quant} is not in {_listed(cls.SUPPORTED_QUANT_MODES)}"
         return cls.unsupported(config, sm)

@@ -1,0 +1,45 @@
+"""GPU architectures. An SM is the compute capability without its dot; None is the CPU."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import torch
+
+# Listed, never compared with >=: a later GPU may lack an earlier one's instructions.
+AMPERE = frozenset({80, 86, 87})
+ADA = frozenset({89})
+HOPPER = frozenset({90})
+BLACKWELL = frozenset({100, 103, 107})
+THOR = frozenset({110})
+BLACKWELL_RTX = frozenset({120, 121})
+FAMILIES = (AMPERE, ADA, HOPPER, BLACKWELL, THOR, BLACKWELL_RTX)
+KNOWN_SMS = frozenset[int]().union(*FAMILIES)
+
+
+def sm_name(sm: int | None) -> str:
+    """How messages spell a device."""
+    return "the CPU" if sm is None else f"SM {sm}"
+
+
+def device_sm(device: torch.device) -> int | None:
+    """The SM of an NVIDIA GPU, and None for any other device."""
+    import torch
+
+    if device.type != "cuda" or torch.version.hip:
+        return None
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
+
+
+def pick_device(device: torch.device | str | int | None = None) -> torch.device:
+    """The device with its index filled in. None is the current GPU or, without one, the CPU."""
+    import torch
+
+    has_gpu = torch.cuda.is_available()
+    if device is None:
+        device = "cuda" if has_gpu else "cpu"
+    if torch.device(device).type == "cuda" and not has_gpu:
+        raise ValueError(f"device is {device}, but torch finds no GPU")
+    return torch.empty(0, device=device).device

@@ -1,0 +1,111 @@
+"""The layer in plain torch and float32: the last resort, the CPU path and the oracle."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from moe_backends.backends.base import LAST_RESORT, Backend
+from moe_backends.call import Call, Weights
+from moe_backends.config import MoEConfig
+
+# torch is imported where it is used, so that listing and resolving backends stay quick.
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_ROWS_AT_ONCE = 8192
+
+
+class ReferenceMoE(Backend):
+    name = "reference"
+    SUPPORTED_SMS = None
+    SUPPORTED_QUANT_MODES = frozenset({"none", "fp8_block"})
+    PRIORITY = LAST_RESORT
+
+    @classmethod
+    def unsupported(cls, config: MoEConfig, sm: int | None) -> str | None:
+        return None
+
+    def run(self, call: Call) -> None:
+        assert call.topk_ids is not None and call.topk_weights is not None
+        call.out.copy_(exact(self.config, call.weights, call.x, call.topk_ids, call.topk_weights))
+
+
+def exact(
+    config: MoEConfig, weights: Weights, x: Tensor, ids: Tensor, topk_weights: Tensor
+) -> Tensor:
+    """The layer's output in float32, from the exact values of the stored weights."""
+    import torch
+
+    ids = _local_ids(config, weights, ids)
+    topk_weights = topk_weights.float()
+    with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
+        if not config.router_weight_on_input:
+            return _mix(config, weights, x, ids, topk_weights)
+        # Each slot has an input of its own, so it runs as a token with one expert.
+        slots = (x[:, None] * topk_weights[:, :, None]).flatten(0, 1)
+        outputs = _mix(config, weights, slots, ids.reshape(-1, 1), slots.new_ones(len(slots), 1))
+        return outputs.unflatten(0, ids.shape).sum(dim=1)
+
+
+def _local_ids(config: MoEConfig, weights: Weights, ids: Tensor) -> Tensor:
+    """Indices into the stored experts, and -1 for slots that add nothing."""
+    valid = (ids >= 0) & (ids < config.routed_experts)
+    if weights.expert_map is not None:
+        ids = weights.expert_map[ids.where(valid, 0)]
+    return ids.where(valid, -1)
+
+
+def _mix(config: MoEConfig, weights: Weights, x: Tensor, ids: Tensor, shares: Tensor) -> Tensor:
+    out = shares.new_zeros(x.shape)
+    for expert, rows in _visits(config, ids):
+        chosen = ids[rows] == expert
+        share = shares[rows].where(chosen, 0).sum(dim=1, keepdim=True)
+        output = _expert(config, weights, expert, x[rows].float()) * share
+        # Selected and not multiplied by zero, which would let an unrouted expert's NaN through.
+        out[rows] += output.where(chosen.any(dim=1, keepdim=True), 0)
+    return out
+
+
+def _visits(config: MoEConfig, ids: Tensor) -> Iterator[tuple[int, Tensor | slice]]:
+    """Experts, each with rows that include all those routed to it."""
+    if _is_capturing(ids):
+        # A graph is replayed with other ids, so every expert must see every row.
+        yield from ((expert, slice(None)) for expert in range(config.num_experts))
+        return
+    for expert in ids.unique().tolist():
+        if 0 <= expert < config.num_experts:
+            rows = (ids == expert).any(dim=1).nonzero()[:, 0]
+            yield from ((expert, chunk) for chunk in rows.split(_ROWS_AT_ONCE))
+
+
+def _is_capturing(tensor: Tensor) -> bool:
+    import torch
+
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def _expert(config: MoEConfig, weights: Weights, expert: int, x: Tensor) -> Tensor:
+    from moe_backends.formats import get_format
+
+    w13, w2 = get_format(config.quant).dequantize(config, weights, expert)
+    hidden = x @ w13.T
+    if weights.w13_bias is not None:
+        hidden += weights.w13_bias[expert]
+    output = _activate(config, hidden) @ w2.T
+    if weights.w2_bias is not None:
+        output += weights.w2_bias[expert]
+    return output
+
+
+def _activate(config: MoEConfig, hidden: Tensor) -> Tensor:
+    from torch.nn.functional import gelu, silu
+
+    if config.activation == "relu2":
+        return hidden.relu().square()
+    gate, up = hidden.chunk(2, dim=1)
+    if (limit := config.swiglu_limit) is not None:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    if config.activation == "swiglu":
+        return silu(gate) * up
+    return gelu(gate, approximate={"geglu": "none", "geglu_tanh": "tanh"}[config.activation]) * up

@@ -1,0 +1,184 @@
+"""Chooses the backends of a layer. It knows none of them by name."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import TYPE_CHECKING
+
+from moe_backends.arch import device_sm, pick_device, sm_name
+from moe_backends.backends.base import LAST_RESORT, UNLIMITED, Backend
+from moe_backends.config import MoEConfig
+from moe_backends.errors import FallbackWarning, OverrideError, UnsupportedError
+from moe_backends.registry import AUTO, available_backends, find_backend
+from moe_backends.settings import OVERRIDE_VARIABLE, settings
+
+if TYPE_CHECKING:
+    import torch
+
+    from moe_backends.layer import MoE
+
+Span = tuple[type[Backend], range]
+
+
+@dataclass(frozen=True)
+class Resolution:
+    """Which backend serves each token count of one layer on one kind of device."""
+
+    spans: tuple[Span, ...]
+    """In order, from one token up. Only an override leaves large batches unserved."""
+    rejections: dict[str, str]
+    """Why the requested backend was refused or, for `auto`, why each candidate was."""
+    fallback_message: str | None = None
+    """What to tell a user who does not get what was asked for."""
+
+    def backend_for(self, tokens: int) -> type[Backend]:
+        """The backend that serves a batch of this many tokens."""
+        if tokens < 0:
+            raise ValueError(f"tokens is {tokens}, expected 0 or more")
+        for backend, counts in self.spans:
+            if tokens < counts.stop:
+                return backend
+        raise OverrideError(f"{backend.name} takes at most {counts[-1]} tokens, not {tokens}")
+
+    def describe(self) -> str:
+        """One line, such as "densegemm up to 8 tokens, cutlass up to 511, then deepgemm"."""
+        parts = [f"{b.name} up to {counts[-1]}" for b, counts in self.spans if _ends(counts)]
+        last, counts = self.spans[-1]
+        if not parts:
+            return last.name
+        parts[0] += " token" if len(self.spans[0][1]) == 1 else " tokens"
+        return ", ".join(parts if _ends(counts) else [*parts, f"then {last.name}"])
+
+
+def resolve(config: MoEConfig, backend: str = AUTO, sm: int | None = None) -> Resolution:
+    """Choose backends for a layer. It needs no GPU and issues no warning; sm=None is the CPU."""
+    requested = find_backend(backend)
+    candidates = _candidates()
+    reasons = {
+        each.name: reason
+        for each in ([requested] if requested else []) + candidates
+        if (reason := _rejection(each, config, sm, requested))
+    }
+    granted = requested if requested and requested.name not in reasons else None
+    spans = _spans(config, granted, [each for each in candidates if each.name not in reasons])
+    every_reason = "; ".join(f"{name}: {reason}" for name, reason in reasons.items())
+    if not spans or _ends(spans[-1][1]):
+        batches = f" above {spans[-1][1][-1]} tokens" if spans else ""
+        raise UnsupportedError(
+            f"no backend can run this layer{batches} on {sm_name(sm)} ({every_reason})"
+        )
+
+    rejections = {n: why for n, why in reasons.items() if not requested or n == requested.name}
+    resolution = Resolution(spans, rejections)
+    if requested and not granted:
+        problem = f"{requested.name} cannot run this layer: {reasons[requested.name]}"
+    elif sm is not None and any(b.PRIORITY == LAST_RESORT and b is not granted for b, _ in spans):
+        problem = f"{backend} has no kernel for this layer on {sm_name(sm)} ({every_reason})"
+    else:
+        return resolution
+    return replace(
+        resolution, fallback_message=f"{problem}; the fallback is {resolution.describe()}"
+    )
+
+
+def select(config: MoEConfig, backend: str, sm: int | None, strict: bool = False) -> Resolution:
+    """`resolve` for a layer about to be built: it obeys `use_backend`, and warns or raises."""
+    override = current_override()
+    # A backend named in the call stays, or a test's oracle would become the backend under test.
+    overridden = override is not None and find_backend(backend) is None
+    request = override if override and overridden else backend
+    resolution = resolve(config, request, sm)
+    if message := resolution.fallback_message:
+        if strict:
+            raise UnsupportedError(f"{message}, which strict=True forbids")
+        if override:
+            raise OverrideError(f"{message}, which the override {override!r} forbids")
+        warnings.warn(message, FallbackWarning, stacklevel=3)
+    if overridden and find_backend(request):
+        return replace(resolution, spans=resolution.spans[:1])
+    return resolution
+
+
+def create_moe(
+    config: MoEConfig,
+    backend: str = AUTO,
+    device: torch.device | str | int | None = None,
+    strict: bool = False,
+) -> MoE:
+    """Build a layer and its kernels, by default on the current GPU or, without one, the CPU.
+
+    A request that cannot be met gives one `FallbackWarning`, or `UnsupportedError` if `strict`.
+    """
+    from moe_backends.layer import MoE
+
+    device = pick_device(device)
+    return MoE(config, select(config, backend, device_sm(device), strict), device)
+
+
+@contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Make `auto` mean this backend alone, for layers built inside, in child processes too."""
+    backend = find_backend(name)
+    outer = current_override()
+    os.environ[OVERRIDE_VARIABLE] = backend.name if backend else AUTO
+    try:
+        yield
+    finally:
+        if outer is None:
+            os.environ.pop(OVERRIDE_VARIABLE, None)
+        else:
+            os.environ[OVERRIDE_VARIABLE] = outer
+
+
+def current_override() -> str | None:
+    """The name that `use_backend` or the pytest plugin has set, or None."""
+    return os.environ.get(OVERRIDE_VARIABLE) or None
+
+
+def _candidates() -> list[type[Backend]]:
+    ranked = [each for each in available_backends().values() if each.PRIORITY is not None]
+    return sorted(ranked, key=lambda each: each.PRIORITY or 0, reverse=True)
+
+
+def _rejection(
+    backend: type[Backend], config: MoEConfig, sm: int | None, requested: type[Backend] | None
+) -> str | None:
+    if backend is not requested and backend.name in settings().disable:
+        return "MOEB_DISABLE names it"
+    return backend.rejection(config, sm)
+
+
+def _spans(
+    config: MoEConfig, granted: type[Backend] | None, eligible: list[type[Backend]]
+) -> tuple[Span, ...]:
+    """Give each token count to the first claim that holds it, up to the first unclaimed one."""
+    kernels = [each for each in eligible if each.PRIORITY != LAST_RESORT]
+    claims = [(granted, _all_tokens(granted))] if granted else []
+    for each in kernels:
+        best = each.best_tokens(config)
+        claims.append((each, range(max(best.start, 1), min(best.stop, each.MAX_TOKENS + 1))))
+    claims += [(each, _all_tokens(each)) for each in eligible]
+
+    spans: list[Span] = []
+    edges = {edge for _, counts in claims for edge in (counts.start, counts.stop)}
+    for start, stop in pairwise(sorted(edges)):
+        winner = next((each for each, counts in claims if start in counts), None)
+        if winner is None:
+            break
+        if spans and spans[-1][0] is winner:
+            start = spans.pop()[1].start
+        spans.append((winner, range(start, stop)))
+    return tuple(spans)
+
+
+def _all_tokens(backend: type[Backend]) -> range:
+    return range(1, backend.MAX_TOKENS + 1)
+
+
+def _ends(counts: range) -> bool:
+    return counts.stop <= UNLIMITED
