@@ -1,0 +1,1 @@
+"""Reads a MoE layer's configuration and weights from a model's files."""

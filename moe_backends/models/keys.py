@@ -1,0 +1,95 @@
+"""The keys of config.json that describe a MoE layer, in every spelling."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    FiniteFloat,
+    NonNegativeFloat,
+)
+
+from moe_backends.config import Activation, Scoring
+
+EXPERT_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+ACTIVATIONS: dict[str, Activation] = {
+    "silu": "swiglu",
+    "swish": "swiglu",
+    "gelu": "geglu",
+    "gelu_new": "geglu_tanh",
+    "gelu_pytorch_tanh": "geglu_tanh",
+    "relu2": "relu2",
+}
+
+
+def _same_in_every_layer(value: object) -> object:
+    if isinstance(value, list) and value and all(item == value[0] for item in value):
+        return value[0]
+    return value
+
+
+def _spelt(*keys: str, default: object = ...) -> Any:
+    """A field read from the first of these keys that the file has."""
+    return Field(default, validation_alias=AliasChoices(*keys))
+
+
+# Far above any published model, so that a larger number is a mistake.
+Count = Annotated[int, Field(gt=0, le=2**16), BeforeValidator(_same_in_every_layer)]
+Size = Annotated[int, Field(gt=0, le=2**18), BeforeValidator(_same_in_every_layer)]
+
+
+class LayerKeys(BaseModel):
+    num_experts: Count = _spelt(*EXPERT_COUNT_KEYS)
+    top_k: Count = _spelt(
+        "num_experts_per_tok",
+        "num_experts_per_token",
+        "experts_per_token",
+        "top_k_experts",
+        "moe_top_k",
+        "moe_topk",
+        "moe_k",
+    )
+    hidden_size: Size
+    latent_size: Size | None = _spelt("moe_latent_size", "routed_expert_hidden_size", default=None)
+    """Where experts work on a projection of the hidden state."""
+    intermediate_size: Size = _spelt(
+        "moe_intermediate_size", "expert_intermediate_size", "intermediate_size"
+    )
+    dtype: Literal["bfloat16", "float16", "float32"] = _spelt(
+        "dtype", "torch_dtype", default="bfloat16"
+    )
+    expert_dtype: str | None = None
+    activation: str = _spelt("mlp_hidden_act", "hidden_activation", "hidden_act", default="silu")
+    swiglu_limit: NonNegativeFloat = 0.0
+    router_weight_on_input: bool = _spelt("moe_apply_router_weight_on_input", default=False)
+
+    scoring: Scoring = _spelt(
+        "scoring_func",
+        "score_func",
+        "score_function",
+        "moe_router_activation",
+        "moe_router_activation_func",
+        default="softmax",
+    )
+    renormalize: bool = _spelt(
+        "norm_topk_prob", "moe_renormalize", "norm_expert_weight", "route_norm", default=True
+    )
+    correction_bias: bool = _spelt(
+        "use_routing_bias",
+        "use_expert_bias",
+        "use_moe_router_bias",
+        "moe_router_enable_expert_bias",
+        default=False,
+    )
+    topk_method: Literal["greedy", "group_limited_greedy", "noaux_tc"] | None = None
+    num_groups: Count = _spelt("n_group", "num_expert_group", default=1)
+    top_groups: Count = _spelt("topk_group", default=1)
+    scale: FiniteFloat = _spelt(
+        "routed_scaling_factor",
+        "router_scaling_factor",
+        "moe_router_scaling_factor",
+        "route_scale",
+        default=1.0,
+    )
