@@ -37,6 +37,8 @@ def exact(
     """The layer's output in float32, from the exact values of the stored weights."""
     import torch
 
+    if not len(x):
+        return x.float()
     ids = _local_ids(config, weights, ids)
     topk_weights = topk_weights.float()
     with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
@@ -69,13 +71,18 @@ def _mix(config: MoEConfig, weights: Weights, x: Tensor, ids: Tensor, shares: Te
 
 def _visits(config: MoEConfig, ids: Tensor) -> Iterator[tuple[int, Tensor | slice]]:
     """Experts, each with rows that include all those routed to it."""
+    import torch
+
     if _is_capturing(ids):
         # A graph is replayed with other ids, so every expert must see every row.
         yield from ((expert, slice(None)) for expert in range(config.num_experts))
         return
-    for expert in ids.unique().tolist():
+    # Sorted in one go, since waiting for the GPU once an expert would take longer than the sums.
+    tokens = len(ids)
+    pairs = (ids.long() * tokens + torch.arange(tokens, device=ids.device)[:, None]).unique()
+    experts, counts = (pairs // tokens).unique_consecutive(return_counts=True)
+    for expert, rows in zip(experts.tolist(), (pairs % tokens).split(counts.tolist()), strict=True):
         if 0 <= expert < config.num_experts:
-            rows = (ids == expert).any(dim=1).nonzero()[:, 0]
             yield from ((expert, chunk) for chunk in rows.split(_ROWS_AT_ONCE))
 
 

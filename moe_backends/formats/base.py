@@ -69,7 +69,7 @@ class Format(ABC):
 
     def tensors(self, config: MoEConfig) -> dict[str, TensorSpec]:
         """Every tensor that the layer stores, by its name in `Weights`."""
-        specs = {}
+        specs: dict[str, TensorSpec] = {}
         for name, projection in projections(config).items():
             specs |= {name + end: spec for end, spec in self.specs(config, projection).items()}
             if config.bias:

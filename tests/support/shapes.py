@@ -1,0 +1,86 @@
+"""The layers and backends that the tests in tests/backends run on.
+
+Each pair of a shape and a backend compiles its own kernels, so one shape has several oddities.
+"""
+
+from typing import NamedTuple
+
+import pytest
+
+from moe_backends import MoEConfig, Routing
+
+
+def _shape(experts, top_k, hidden, intermediate, routing=None, **options):
+    return MoEConfig(
+        num_experts=experts,
+        top_k=top_k,
+        hidden_size=hidden,
+        intermediate_size=intermediate,
+        routing=Routing(**routing or {}),
+        **options,
+    )
+
+
+_RAW_SIGMOID = {"scoring": "sigmoid", "renormalize": False}
+_BIASED_SIGMOID = {"scoring": "sigmoid", "correction_bias": True}
+_BIASED_SOFTPLUS = {"scoring": "sqrtsoftplus", "correction_bias": True, "scale": 1.5}
+_GROUPED_SOFTMAX = {"renormalize": False, "num_groups": 8, "top_groups": 3, "scale": 16}
+_GROUPED_SIGMOID = _BIASED_SIGMOID | {"num_groups": 8, "top_groups": 4, "scale": 2.5}
+
+SHAPES = {
+    "common": _shape(60, 6, 512, 192),
+    "one_expert": _shape(1, 1, 2880, 2880),
+    "top_one": _shape(16, 1, 144, 256, _RAW_SIGMOID),
+    "all_of_8": _shape(8, 8, 2688, 1856, _RAW_SIGMOID, dtype="float16", scale_block=64),
+    "all_of_32": _shape(32, 32, 2880, 96, {"scoring": "sigmoid"}, scale_block=32),
+    "experts_160": _shape(160, 10, 272, 176, _GROUPED_SOFTMAX),
+    "experts_384": _shape(384, 22, 256, 704, _BIASED_SOFTPLUS, scale_block=64),
+    "experts_1024": _shape(1024, 8, 128, 128, _GROUPED_SIGMOID),
+    "one_rank": _shape(5, 4, 256, 384, {"correction_bias": True}, num_global_experts=16),
+    "vast_weights": _shape(1024, 4, 2048, 640, _BIASED_SIGMOID),
+}
+ORDINARY_SHAPES = [name for name in SHAPES if name != "vast_weights"]
+
+
+class Target(NamedTuple):
+    backend: str
+    quant: str
+    device: str = "cuda"
+
+
+GROUPED = [
+    Target("cutlass", "none"),
+    Target("cutlass", "fp8_block"),
+    Target("deepgemm", "fp8_block"),
+]
+DENSE = [Target("densegemm", "none"), Target("densegemm", "fp8_block")]
+CPU = [Target("reference", "none", "cpu"), Target("reference", "fp8_block", "cpu")]
+GPU_REFERENCE = [Target("reference", "fp8_block")]
+TARGETS = GROUPED + DENSE + CPU
+
+
+def config_of(shape, target):
+    """The shape in the target's format, and narrow on the CPU."""
+    config = SHAPES[shape]
+    changes = {"quant": target.quant}
+    if target.quant == "none":
+        changes["scale_block"] = 128
+    if target.device == "cpu":
+        changes |= {"hidden_size": 48, "intermediate_size": 16, "scale_block": 32}
+    return config.model_copy(update=changes)
+
+
+def on(*shapes, targets=TARGETS, worker=""):
+    """Gives a test the `case` and `new_case` of each shape and target.
+
+    The tests of one pair go to one xdist worker, which alone compiles its kernels. `worker`
+    sends a test that compiles others elsewhere.
+    """
+    params = []
+    for shape in shapes:
+        for target in targets:
+            name = "-".join([shape, *target])
+            marks = [pytest.mark.xdist_group(name + worker)]
+            marks += [pytest.mark.gpu] if target.device == "cuda" else []
+            params.append(pytest.param((shape, target), id=name, marks=marks))
+    return pytest.mark.parametrize("shape_and_target", params)
