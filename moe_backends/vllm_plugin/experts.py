@@ -1,0 +1,111 @@
+"""The ids path: our part of vLLM's modular kernel, between its dispatch and its combine."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+from vllm.model_executor.layers.fused_moe.config import (
+    FusedMoEConfig,
+    FusedMoEParallelConfig,
+    FusedMoEQuantConfig,
+)
+from vllm.model_executor.layers.fused_moe.modular_kernel import (
+    FusedMoEActivationFormat,
+    FusedMoEExpertsModular,
+)
+from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
+
+from moe_backends.config import Activation
+from moe_backends.vllm_plugin.served import ServedLayer
+
+ACTIVATIONS: dict[MoEActivation, Activation] = {
+    MoEActivation.SILU: "swiglu",
+    MoEActivation.GELU: "geglu",
+    MoEActivation.GELU_TANH: "geglu_tanh",
+}
+
+
+class Experts(FusedMoEExpertsModular):
+    """The `_supports` answers cover what the plugin can pass on; backends judge the rest."""
+
+    def __init__(
+        self, moe_config: FusedMoEConfig, quant_config: FusedMoEQuantConfig, served: ServedLayer
+    ) -> None:
+        super().__init__(moe_config, quant_config)
+        self.served = served
+        self._ones: Tensor | None = None
+
+    @staticmethod
+    def activation_format() -> FusedMoEActivationFormat:
+        return FusedMoEActivationFormat.Standard
+
+    @staticmethod
+    def _supports_current_device() -> bool:
+        return True
+
+    @staticmethod
+    def _supports_quant_scheme(weight_key: object, activation_key: object) -> bool:
+        return True
+
+    @staticmethod
+    def _supports_expert_bias() -> bool:
+        return True
+
+    @staticmethod
+    def _supports_no_act_and_mul() -> bool:
+        return False
+
+    @staticmethod
+    def _supports_activation(activation: MoEActivation) -> bool:
+        return activation in ACTIVATIONS
+
+    @staticmethod
+    def _supports_parallel_config(moe_parallel_config: FusedMoEParallelConfig) -> bool:
+        return (
+            not moe_parallel_config.use_all2all_kernels
+            or moe_parallel_config.use_ag_rs_all2all_kernels
+            or moe_parallel_config.use_deepep_ht_kernels
+        )
+
+    def finalize_weight_and_reduce_impl(self) -> TopKWeightAndReduceNoOP:
+        return TopKWeightAndReduceNoOP()
+
+    def workspace_shapes(
+        self, tokens: int, w13_rows: int, hidden: int, *others: object
+    ) -> tuple[tuple[int], tuple[int], tuple[int, int]]:
+        # Scratch is the second workspace, since the output may share memory with the first.
+        elements = -(-self.served.scratch_bytes(tokens) // self.moe_config.in_dtype.itemsize)
+        return (0,), (elements,), (tokens, hidden)
+
+    def apply(  # type: ignore[override]
+        self,
+        *,
+        output: Tensor,
+        hidden_states: Tensor,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        workspace2: Tensor,
+        apply_router_weight_on_input: bool,
+        **others: Any,
+    ) -> None:
+        if apply_router_weight_on_input:
+            topk_weights = self._unit_weights(topk_weights)
+        served = self.served
+        served.runner.run(
+            hidden_states,
+            served.weights,
+            topk_ids=topk_ids,
+            topk_weights=topk_weights,
+            out=output,
+            scratch=workspace2.view(torch.uint8),
+        )
+
+    def _unit_weights(self, topk_weights: Tensor) -> Tensor:
+        """vLLM has already weighted the input. One buffer of ones saves a fill in every call."""
+        if self._ones is None:
+            moe = self.moe_config
+            # Sequence parallelism pads each batch, and dispatch can bring every rank's rows.
+            rows = (moe.max_num_tokens + moe.sp_size) * moe.dp_size * moe.pcp_size
+            self._ones = topk_weights.new_ones(rows, moe.experts_per_token, dtype=torch.float32)
+        return self._ones[: len(topk_weights)]

@@ -1,0 +1,138 @@
+"""Decides, as vLLM builds a layer, whether we serve it. After loading it would be too late."""
+
+from collections.abc import Callable
+
+from pydantic import ValidationError
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.layers.quantization.online.requantization import (
+    skip_checkpoint_backend_selection,
+)
+
+from moe_backends.arch import device_sm, pick_device
+from moe_backends.backends.base import LAST_RESORT
+from moe_backends.config import MoEConfig
+from moe_backends.errors import OverrideError, UnsupportedError
+from moe_backends.factory import current_override, resolve, select
+from moe_backends.registry import AUTO, find_backend
+from moe_backends.vllm_plugin.experts import ACTIVATIONS, Experts
+from moe_backends.vllm_plugin.log import warn_once
+from moe_backends.vllm_plugin.methods import METHODS, ServedMethod
+from moe_backends.vllm_plugin.served import ServedLayer
+
+Build = Callable[[], FusedMoEMethodBase]
+
+
+def choose_method(
+    layer: RoutedExperts, request: str, build: Build, model_chooses: bool
+) -> FusedMoEMethodBase:
+    """Our method for the layer, or else the one that `build` gives without our flag."""
+    untouched = dict(vars(layer.moe_config))
+    try:
+        if model_chooses:
+            raise UnsupportedError(f"the model's {type(layer).__name__} chooses its own kernels")
+        return _take_over(layer, request, build)
+    except OverrideError:
+        raise
+    except UnsupportedError as reason:
+        if override := current_override():
+            raise OverrideError(
+                f"the override {override!r} cannot serve {layer.layer_name}: {reason}"
+            ) from reason
+        warn_once(f"vLLM's own kernels serve the layers that ours cannot: {reason}")
+    vars(layer.moe_config).update(untouched)
+    return build()
+
+
+def _take_over(layer: RoutedExperts, request: str, build: Build) -> ServedMethod:
+    _check_deployment(layer)
+    method = _build_without_kernel(build)
+    _check_unpadded(layer, method)
+    config = _describe(layer, method)
+    sm = device_sm(pick_device())
+    override = current_override()
+    # `select` is strict under an override. Without one it would warn outside vLLM's log.
+    resolution = (select if override else resolve)(config, request, sm)
+
+    asked_for = find_backend(request) or find_backend(override or AUTO)
+    if any(b.PRIORITY == LAST_RESORT and b is not asked_for for b, _ in resolution.spans):
+        reasons = (f"{name}: {why}" for name, why in resolution.rejections.items())
+        raise UnsupportedError("; ".join(reasons) or "no backend takes large batches")
+    if resolution.fallback_message:
+        warn_once(resolution.fallback_message)
+
+    method.experts_cls = Experts
+    method.served = ServedLayer(layer, method.scale_suffix, config, resolution, sm)
+    return method
+
+
+def _check_deployment(layer: RoutedExperts) -> None:
+    moe, vllm_config = layer.moe_config, get_current_vllm_config()
+    _, objection = Experts.is_supported_config(Experts, moe, None, None, moe.activation_format)
+    if objection:
+        raise UnsupportedError(f"our {objection}")
+    unsupported = {
+        "expert substitution": moe.require_partial_expert_execution,
+        "fusing shared experts": layer.expert_map_manager.num_fused_shared_experts > 0,
+        "elastic expert parallelism": vllm_config.parallel_config.enable_elastic_ep,
+        "offloading weights to the CPU": vllm_config.offload_config.uva.cpu_offload_gb > 0,
+        "SwiGLU with an alpha or a beta": moe.swiglu_alpha not in (None, 1)
+        or moe.swiglu_beta not in (None, 0),
+    }
+    for feature, in_use in unsupported.items():
+        if in_use:
+            raise UnsupportedError(f"{feature} is not implemented")
+
+
+def _build_without_kernel(build: Build) -> ServedMethod:
+    """With no kernel chosen, vLLM leaves the parameters in the checkpoint's layout."""
+    try:
+        with skip_checkpoint_backend_selection():
+            method = build()
+    except AssertionError as error:
+        # Some methods insist on a kernel. A real fault shows again in the ordinary build.
+        raise UnsupportedError("their weight format is not implemented") from error
+    # A subclass may store other tensors, so the type must match exactly.
+    if type(method) not in METHODS:
+        raise UnsupportedError(f"the format of {type(method).__name__} is not implemented")
+    method.__class__ = METHODS[type(method)]
+    assert isinstance(method, ServedMethod)
+    return method
+
+
+def _check_unpadded(layer: RoutedExperts, method: ServedMethod) -> None:
+    """Our kernels would read the padding, which vLLM does not always fill."""
+    moe = layer.moe_config
+    stored = method.maybe_roundup_sizes(
+        moe.hidden_dim, moe.intermediate_size_per_partition, moe.in_dtype, moe.moe_parallel_config
+    )
+    loaded = moe.hidden_dim_unpadded, moe.intermediate_size_per_partition_unpadded
+    if stored != loaded:
+        raise UnsupportedError(f"vLLM pads their hidden and intermediate size {loaded} to {stored}")
+
+
+def _describe(layer: RoutedExperts, method: ServedMethod) -> MoEConfig:
+    """The layer as it runs from ids. Its router does not exist yet."""
+    moe = layer.moe_config
+    if layer.params_dtype != moe.in_dtype:
+        raise UnsupportedError(f"the layer is {layer.params_dtype} in a {moe.in_dtype} model")
+    fields = {
+        "num_experts": moe.num_local_experts,
+        "num_global_experts": None
+        if layer.expert_map_manager.expert_map is None
+        else moe.num_experts,
+        "top_k": moe.experts_per_token,
+        "hidden_size": moe.hidden_dim,
+        "intermediate_size": moe.intermediate_size_per_partition,
+        "dtype": str(moe.in_dtype).removeprefix("torch."),
+        "activation": ACTIVATIONS[moe.activation],
+        "swiglu_limit": moe.swiglu_limit,
+        "bias": moe.has_bias,
+    }
+    try:
+        return MoEConfig.model_validate(fields | method.weight_format())
+    except ValidationError as error:
+        problem = error.errors()[0]
+        field = f"{problem['loc'][0]} is {problem['input']}: " if problem["loc"] else ""
+        raise UnsupportedError(field + problem["msg"]) from error
