@@ -1,0 +1,131 @@
+"""Our kernels inside vLLM's layer, against vLLM's own routers. Each test compiles kernels."""
+
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+from vllm.model_executor.model_loader import reload
+
+from moe_backends.formats import get_format, relative_error
+from moe_backends.routing import route
+from tests.support.case import captured
+from tests.vllm_plugin.engine import (
+    BF16,
+    DEVICE,
+    FP8,
+    ROUTINGS,
+    batch,
+    build,
+    compressed_fp8,
+    engine_config,
+    router_options,
+)
+
+pytestmark = pytest.mark.gpu
+
+TOKENS = (1500, 100, 20, 3, 1)
+
+
+def serving(layer):
+    if not layer.is_ours:
+        pytest.skip("no backend has a kernel for this GPU")
+    return layer
+
+
+def limit(layer, tokens):
+    backend = layer.method.served.resolution.backend_for(tokens)
+    return get_format(layer.config.quant).error_limit(backend.QUANTIZES_ACTIVATIONS)
+
+
+def kernels_launched(function):
+    with profile(activities=[ProfilerActivity.CUDA]) as trace:
+        function()
+        torch.cuda.synchronize()
+    return [event.name for event in trace.events() if event.device_type.name == "CUDA"]
+
+
+def clear_cut_batch(tokens, config, bias, logits_dtype):
+    """Rows without near ties, which some of vLLM's routers settle in 16-bit arithmetic."""
+    x, logits = batch(20 * tokens + 200, config, logits_dtype)
+    chosen = route(config, logits, bias)[0].sort().values
+    clear = torch.ones(len(x), dtype=torch.bool, device=DEVICE)
+    for _ in range(64):
+        nudged = route(config, logits + 0.03 * torch.randn(logits.shape, device=DEVICE), bias)
+        clear &= (nudged[0].sort().values == chosen).all(dim=1)
+    assert clear.sum() >= tokens
+    return x[clear][:tokens], logits[clear][:tokens]
+
+
+@pytest.mark.parametrize("path", ["logits", "ids"])
+@pytest.mark.parametrize("config", [BF16, FP8], ids=["bf16", "fp8"])
+def test_eager_and_in_graphs(set_env, workspace, config, path):
+    set_env(MOEB_DISABLE="fused_routing" if path == "ids" else "")
+    layer = serving(build(config=config)).load()
+    assert layer.method.is_monolithic == (path == "logits")
+    layer(*batch(TOKENS[0]))
+    workspace.lock()
+
+    for tokens in TOKENS:
+        x, logits = batch(tokens)
+        padding = torch.zeros(tokens, dtype=torch.bool, device=DEVICE)
+        expected = layer.exact_with_vllm_routing(x, logits)
+        assert relative_error(layer(x, logits, padding), expected) < limit(layer, tokens)
+
+        # vLLM captures its graphs with every row flagged as padding.
+        replay = captured(layer, *batch(tokens), ~padding)
+        padding[tokens // 2 + 1 :] = True
+        expected[padding] = 0
+        assert relative_error(replay(x, logits, padding), expected) < limit(layer, tokens)
+
+    for x, logits in (batch(100), batch(1)):
+        launched = kernels_launched(lambda x=x, logits=logits: layer(x, logits))
+        foreign = [name for name in launched if "moeb_" not in name]
+        assert len(foreign) < len(launched)
+        if path == "ids":
+            foreign = [name for name in foreign if "topk" not in name.lower()]
+        assert not foreign
+
+
+@pytest.mark.parametrize("routing", ROUTINGS.values(), ids=ROUTINGS)
+def test_we_pick_the_experts_that_vllm_picks(routing):
+    options = router_options(routing)
+    layer = serving(build(**options)).load()
+    assert layer.method.is_monolithic
+    config = BF16.model_copy(update={"routing": routing})
+    for logits_dtype in (torch.float32, torch.bfloat16):
+        for tokens in TOKENS:
+            bias = options.get("e_score_correction_bias")
+            x, logits = clear_cut_batch(tokens, config, bias, logits_dtype)
+            result = layer(x, logits)
+            # vLLM's choice from these logits, with weights that 16-bit scores have not rounded.
+            with torch.compiler.set_stance("force_eager"):
+                ids = layer.runner.router.select_experts(x, logits)[1]
+                shares, exact_ids = layer.runner.router.select_experts(x, logits.float())
+            assert torch.equal(ids.sort().values, exact_ids.sort().values)
+            expected = layer.exact(x, exact_ids, shares)
+            assert relative_error(result, expected) < limit(layer, tokens)
+            # One wrong expert would hide in the batch's error, but not in its row's.
+            worst_row = ((result - expected).norm(dim=1) / expected.norm(dim=1)).max()
+            assert worst_row < 0.02
+
+
+def test_a_graph_follows_a_reload_under_expert_parallelism():
+    vllm_config = engine_config()
+    vllm_config.parallel_config.enable_expert_parallel = True
+    routing = ROUTINGS["sigmoid_bias"]
+    options = router_options(routing) | {"quant_config": compressed_fp8(), "tp_size": 2}
+    layer = serving(build(vllm_config, FP8, **options))
+    with torch.device(DEVICE):
+        reload.record_metadata_for_reloading(layer.runner)
+    layer.load()(*batch(100))
+    replays = {tokens: captured(layer, *batch(tokens)) for tokens in (100, 4)}
+
+    reload.initialize_layerwise_reload(layer.runner)
+    layer.load_checkpoint()
+    reload.finalize_layerwise_reload(layer.runner, None)
+    bias = options["e_score_correction_bias"].neg_()
+
+    for tokens, replay in replays.items():
+        x, logits = batch(tokens)
+        ids, shares = route(FP8.model_copy(update={"routing": routing}), logits, bias)
+        expected = layer.exact(x, ids.where(ids < 32, -1), shares)
+        assert relative_error(replay(x, logits), expected) < limit(layer, tokens)
