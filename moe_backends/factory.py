@@ -94,10 +94,10 @@ def select(config: MoEConfig, backend: str, sm: int | None, strict: bool = False
     request = override if override and overridden else backend
     resolution = resolve(config, request, sm)
     if message := resolution.fallback_message:
-        if strict:
-            raise UnsupportedError(f"{message}, which strict=True forbids")
         if override:
             raise OverrideError(f"{message}, which the override {override!r} forbids")
+        if strict:
+            raise UnsupportedError(f"{message}, which strict=True forbids")
         warnings.warn(message, FallbackWarning, stacklevel=3)
     if overridden and find_backend(request):
         return replace(resolution, spans=resolution.spans[:1])
@@ -165,7 +165,7 @@ def _spans(
     claims += [(each, _all_tokens(each)) for each in eligible]
 
     spans: list[Span] = []
-    edges = {edge for _, counts in claims for edge in (counts.start, counts.stop)}
+    edges = {edge for _, counts in claims if counts for edge in (counts.start, counts.stop)}
     for start, stop in pairwise(sorted(edges)):
         winner = next((each for each, counts in claims if start in counts), None)
         if winner is None:
