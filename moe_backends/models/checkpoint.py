@@ -106,7 +106,7 @@ def _projections(
 ) -> list[list[Tensor]]:
     """Each expert's gate, up and down as [out, in]: weights, or one scale a block of `side`."""
     hidden, size = _blocks(config, side)
-    gated = config.activation != "relu2"
+    gated = config.gated
 
     def read(*names: str) -> Tensor:
         return tensors.first(*(f"{block.prefix}.{n}{end}" for n in names for end in suffixes))

@@ -26,6 +26,8 @@ class ModelFiles:
         self.name = os.fspath(model)
         self._folder: Path | None = None
         self._config_name = "config.json"
+        self.holds_weights = True
+        """False for a lone config.json or a bundled name, which give only a shape."""
         path = Path(os.path.expanduser(self.name))
         if not path.exists():
             path = bundled_models().get(self.name.lower(), path)
@@ -33,6 +35,7 @@ class ModelFiles:
             self._folder = path
         elif path.exists():
             self._folder, self._config_name = path.parent, path.name
+            self.holds_weights = False
         elif not _HUB_NAME.fullmatch(self.name):
             raise ModelError(
                 f"{self.name} is not a folder, a file, a hub name (owner/model) or a bundled "
