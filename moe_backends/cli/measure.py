@@ -1,0 +1,83 @@
+"""Times a layer from logits to output, and holds that output against the reference."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from moe_backends.backends.base import LAST_RESORT
+from moe_backends.backends.reference import exact
+from moe_backends.call import Weights
+from moe_backends.cli.floor import Rates
+from moe_backends.cli.timing import Inputs, host_microseconds, time_eagerly, time_in_graph
+from moe_backends.cli.workload import random_calls, routed_bytes
+from moe_backends.config import MoEConfig
+from moe_backends.factory import create_moe
+from moe_backends.formats import get_format, relative_error
+from moe_backends.routing import route
+
+_CHECKED_ROWS = 256
+
+
+@dataclass(frozen=True)
+class Measurement:
+    tokens: int
+    requested: str
+    backend: str
+    """The one that ran."""
+    error: float
+    error_limit: float
+    passed: bool
+    time_us: float
+    floor_us: float | None
+    host_us: float | None
+
+
+def measure(
+    config: MoEConfig,
+    weights: Weights,
+    requested: str,
+    token_counts: list[int],
+    skew: float = 0.0,
+    rates: Rates | None = None,
+) -> Iterator[Measurement]:
+    """One result for each token count, on the weights' device. Only `rates` give a floor."""
+    device = weights.w13.device
+    layer = create_moe(config, requested, device)
+    layer.load_weights(*weights)
+    for tokens in token_counts:
+        backend = layer.resolution.backend_for(tokens)
+        calls = random_calls(config, tokens, skew, device)
+        # In a graph the reference runs every expert on every token, which says nothing.
+        if device.type == "cuda" and backend.PRIORITY != LAST_RESORT:
+            timing = time_in_graph(layer.forward_logits, calls)
+            host_us = host_microseconds(layer.forward_logits, calls[-1])
+        else:
+            timing, host_us = time_eagerly(layer.forward_logits, calls[-1]), None
+        error = _error(config, weights, calls[-1], timing.output)
+        limit = get_format(config.quant).error_limit(backend.QUANTIZES_ACTIVATIONS)
+        floor_us = None
+        if rates:
+            floor_us = rates.floor_us(config, tokens, routed_bytes(config, weights, calls))
+        yield Measurement(
+            tokens=tokens,
+            requested=requested,
+            backend=backend.name,
+            error=error,
+            error_limit=limit,
+            passed=error <= limit,
+            time_us=timing.microseconds,
+            floor_us=floor_us,
+            host_us=host_us,
+        )
+
+
+def _error(config: MoEConfig, weights: Weights, inputs: Inputs, output: Tensor) -> float:
+    """On evenly spread rows, the first and last among them. Any row that is not finite counts."""
+    if not output.isfinite().all():
+        return torch.inf
+    tokens = len(output)
+    rows = torch.linspace(0, tokens - 1, min(tokens, _CHECKED_ROWS)).round().long().tolist()
+    routes = route(config, inputs.logits[rows], weights.correction_bias)
+    return relative_error(output[rows], exact(config, weights, inputs.x[rows], *routes))

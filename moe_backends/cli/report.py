@@ -1,0 +1,75 @@
+"""Prints measurements as tables or as JSON."""
+
+from dataclasses import dataclass
+
+import torch
+import typer
+from pydantic_core import to_json
+from rich.table import Table
+
+from moe_backends.arch import device_sm, sm_name
+from moe_backends.cli.console import CommandError, console
+from moe_backends.cli.measure import Measurement
+from moe_backends.config import MoEConfig
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    model: str
+    config: MoEConfig
+    weights: str
+    results: list[Measurement]
+
+
+def device_name(device: torch.device) -> str:
+    if device.type != "cuda":
+        return "CPU"
+    return f"{torch.cuda.get_device_name(device)} ({sm_name(device_sm(device))})"
+
+
+def print_json(**content: object) -> None:
+    typer.echo(to_json(content, indent=2, inf_nan_mode="null").decode())
+
+
+def print_table(report: LayerReport) -> None:
+    config = report.config
+    stored = config.dtype if config.quant == "none" else config.quant
+    console().print(
+        f"\n{report.model}: top {config.top_k} of {config.num_experts} experts, "
+        f"{config.hidden_size} x {config.intermediate_size}, {stored}, {report.weights} weights",
+        soft_wrap=True,
+    )
+    rows = [_cells(result) for result in report.results]
+    headers = [header for header in rows[0] if any(row[header] for row in rows)]
+    table = Table(box=None, pad_edge=False, collapse_padding=True)
+    for header in headers:
+        table.add_column(header, justify="left" if header == "backend" else "right", no_wrap=True)
+    for result, row in zip(report.results, rows, strict=True):
+        table.add_row(*(row[header] for header in headers), style=None if result.passed else "red")
+    console().print(table)
+
+
+def require_right(reports: list[LayerReport]) -> None:
+    wrong = [
+        f"{result.backend} on {report.model} at {result.tokens} tokens has an error of "
+        f"{result.error:.3g}, above {result.error_limit}"
+        for report in reports
+        for result in report.results
+        if not result.passed
+    ]
+    if wrong:
+        raise CommandError(wrong[0] + (f" (and {len(wrong) - 1} more)" if wrong[1:] else ""))
+
+
+def _cells(result: Measurement) -> dict[str, str]:
+    asked = "" if result.requested == result.backend else f"{result.requested}: "
+    return {
+        "tokens": str(result.tokens),
+        "backend": asked + result.backend,
+        "error": f"{result.error:.4f}",
+        "limit": str(result.error_limit),
+        "time us": f"{result.time_us:,.1f}",
+        "floor us": f"{result.floor_us:,.1f}" if result.floor_us else "",
+        "x floor": f"{result.time_us / result.floor_us:.2f}" if result.floor_us else "",
+        "host us": f"{result.host_us:.1f}" if result.host_us else "",
+    }

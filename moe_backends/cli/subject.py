@@ -1,0 +1,46 @@
+"""The layer that a MODEL argument names."""
+
+import re
+from dataclasses import dataclass
+from typing import Self
+
+from moe_backends.cli.console import CommandError
+from moe_backends.config import MoEConfig
+from moe_backends.models.description import read_config, shard
+from moe_backends.models.files import ModelFiles
+
+_RANKS = re.compile(r"(.+):tp(\d+)")
+_SHAPE = re.compile(r"-?\d+\s*,.*")
+_SIZES = ("num_experts", "top_k", "hidden_size", "intermediate_size")
+_UNQUANTIZED = {"bf16": {"dtype": "bfloat16"}, "fp16": {"dtype": "float16"}}
+
+
+@dataclass(frozen=True)
+class Subject:
+    name: str
+    whole: MoEConfig
+    tp_size: int
+    config: MoEConfig
+    """One rank's share of `whole`."""
+    files: ModelFiles | None
+
+    @classmethod
+    def parse(cls, model: str, tp_size: int) -> Self:
+        """A `:tpN` at the end of `model` wins over `tp_size`."""
+        if suffixed := _RANKS.fullmatch(model):
+            model, tp_size = suffixed[1], int(suffixed[2])
+        files = None if _SHAPE.fullmatch(model) else ModelFiles(model)
+        whole = read_config(files) if files else _parse_shape(model)
+        name = model if tp_size == 1 else f"{model}:tp{tp_size}"
+        return cls(name, whole, tp_size, shard(whole, tp_size), files)
+
+
+def _parse_shape(text: str) -> MoEConfig:
+    *sizes, stored = (part.strip().lower() for part in text.split(","))
+    if len(sizes) != len(_SIZES):
+        raise CommandError(
+            f"{text} is not experts,top_k,hidden,intermediate,format, as in 128,8,2048,768,bf16"
+        )
+    return MoEConfig.model_validate(
+        dict(zip(_SIZES, sizes, strict=True)) | _UNQUANTIZED.get(stored, {"quant": stored})
+    )
