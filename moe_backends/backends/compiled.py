@@ -1,0 +1,115 @@
+"""What our kernel backends share: their limits, and the call of a compiled plan."""
+
+from abc import abstractmethod
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+
+import torch
+
+from moe_backends.backends.base import Backend
+from moe_backends.call import Call
+from moe_backends.config import MoEConfig
+from moe_backends.kernels.arguments import Routes
+from moe_backends.kernels.cache import compiled
+from moe_backends.kernels.plan import MAX_EXPERTS, MAX_GROUPS, MAX_TOP_K, SIZE_MULTIPLE, Plan
+from moe_backends.settings import settings
+
+_ROUTES_KINDS = {
+    torch.int32: int(Routes.IDS_32),
+    torch.int64: int(Routes.IDS_64),
+    torch.float32: int(Routes.LOGITS_FLOAT32),
+    torch.bfloat16: int(Routes.LOGITS_BFLOAT16),
+    torch.float16: int(Routes.LOGITS_FLOAT16),
+}
+_MAX_SLOTS = 2**30
+
+
+class CompiledBackend(Backend):
+    """A backend that is a list of plans, each for a range of token counts."""
+
+    SUPPORTED_SMS = frozenset({90})
+    ROUTES_LOGITS = True
+
+    def __init__(self, config: MoEConfig, sm: int | None) -> None:
+        super().__init__(config, sm)
+        overlaps = "dependent_launch" not in settings().disable
+        plans = self.plans(config)
+        self._limits = list(plans)
+        self._plans = [replace(plan, dependent_launch=overlaps) for plan in plans.values()]
+        self._functions: list[Callable[..., None] | None] = [None] * len(plans)
+        self._fixed_scratch = max(plan.scratch.fixed for plan in self._plans)
+        self._scratch_per_token = max(plan.scratch.per_token for plan in self._plans)
+        self._max_tokens = _MAX_SLOTS // config.top_k
+
+    @classmethod
+    @abstractmethod
+    def plans(cls, config: MoEConfig) -> dict[int, Plan]:
+        """By the most tokens that each serves, in rising order."""
+
+    @classmethod
+    def unsupported(cls, config: MoEConfig, sm: int | None) -> str | None:
+        for name in ("hidden_size", "intermediate_size"):
+            if (size := getattr(config, name)) % SIZE_MULTIPLE:
+                return f"{name} {size} is no multiple of {SIZE_MULTIPLE}"
+        counts = {
+            "the expert count": (max(config.routed_experts, config.num_experts), MAX_EXPERTS),
+            "top_k": (config.top_k, MAX_TOP_K),
+            "num_groups": (config.routing.num_groups, MAX_GROUPS),
+        }
+        for name, (count, limit) in counts.items():
+            if count > limit:
+                return f"{name} {count} is above {limit}"
+        return super().unsupported(config, sm)
+
+    def prepare(self, tokens: range) -> None:
+        first, last = (bisect_left(self._limits, count) for count in (tokens[0], tokens[-1]))
+        for index in range(first, last + 1):
+            self._functions[index] = compiled(self._plans[index], self.sm)
+
+    def scratch_bytes(self, tokens: int) -> int:
+        if tokens > self._max_tokens:
+            raise ValueError(f"x has {tokens} tokens, expected at most {self._max_tokens}")
+        return self._fixed_scratch + self._scratch_per_token * tokens
+
+    def run(self, call: Call) -> None:
+        x, out, weights, scratch, routes, route_weights, logits, padding = call
+        tokens, device = x.shape[0], x.get_device()
+        function = self._functions[bisect_left(self._limits, tokens)]
+        if function is None:
+            raise RuntimeError(f"{self.name} was not prepared for {tokens} tokens")
+        if routes is None:
+            assert logits is not None
+            # The router reads logits 16 bytes at a time.
+            routes = logits.clone() if logits.data_ptr() % 16 else logits
+        w13, w2, w13_scale, w2_scale, _, _, correction_bias, expert_map = weights
+        # `Arguments`, spelled out as a plain tuple since this path counts microseconds.
+        arguments = (
+            tokens,
+            _ROUTES_KINDS[routes.dtype],
+            _multiprocessors(device),
+            x.data_ptr(),
+            out.data_ptr(),
+            scratch.data_ptr(),
+            routes.data_ptr(),
+            0 if route_weights is None else route_weights.data_ptr(),
+            0 if padding is None else padding.data_ptr(),
+            w13.data_ptr(),
+            w2.data_ptr(),
+            0 if w13_scale is None else w13_scale.data_ptr(),
+            0 if w2_scale is None else w2_scale.data_ptr(),
+            0 if correction_bias is None else correction_bias.data_ptr(),
+            0 if expert_map is None else expert_map.data_ptr(),
+        )
+        function(arguments, torch._C._cuda_getCurrentRawStream(device))
+
+
+@cache
+def _multiprocessors(device: int) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def tokens_for_rows(config: MoEConfig, rows: float) -> int:
+    """The batch at which an expert gets this many rows on average."""
+    return max(int(rows * config.routed_experts / config.top_k), 1)

@@ -1,0 +1,24 @@
+"""No sort: each routed expert streams past a few tokens."""
+
+from moe_backends.backends.compiled import CompiledBackend
+from moe_backends.config import MoEConfig
+from moe_backends.kernels.plan import DensePlan, Plan
+
+
+class DenseGemmMoE(CompiledBackend):
+    name = "densegemm"
+    SUPPORTED_QUANT_MODES = frozenset({"none", "fp8_block"})
+    MAX_TOKENS = 32
+    PRIORITY = 30
+
+    @classmethod
+    def best_tokens(cls, config: MoEConfig) -> range:
+        return range(1, 9)
+
+    @classmethod
+    def plans(cls, config: MoEConfig) -> dict[int, Plan]:
+        return {
+            1: DensePlan(config, tokens=1),
+            4: DensePlan(config, tokens=4, stages=3),
+            cls.MAX_TOKENS: DensePlan(config, tokens=8, stages=2),
+        }

@@ -1,0 +1,59 @@
+"""Which weight rows and tokens an MMA warp's registers hold, for weights as operand A or B."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from moe_backends.kernels.dsl import Registers, Value, split
+from moe_backends.kernels.grouped.stages import MMA_WARPGROUPS
+from moe_backends.kernels.plan import GroupedGemm, Tile
+
+MMA_ROWS = 64
+
+
+class Core(NamedTuple):
+    """Eight weight rows by eight tokens, of which each thread holds two neighbouring sums."""
+
+    block: int
+    register: int
+    weight_row: int
+    token: int
+
+
+def gate_run(tile: Tile) -> int:
+    """The rows from a gate to its up: one MMA apart if a warpgroup has two, else one core."""
+    return 8 if tile.weight_rows == MMA_ROWS * MMA_WARPGROUPS else MMA_ROWS
+
+
+class Fragments:
+    """A warpgroup's share of a tile, as blocks that take one MMA each.
+
+    The warpgroups divide the rows of operand A between them, and both read all of B. A core's
+    coordinates count from `warp_weight_row` and `warp_token`.
+    """
+
+    def __init__(self, gemm: GroupedGemm, warp: Value) -> None:
+        tile = gemm.tile
+        self.weights_are_a = tile.weights_operand == "A"
+        self.warpgroup, place = split(warp, 4)
+        if self.weights_are_a:
+            self.block_rows = MMA_ROWS
+            self.blocks = tile.weight_rows // (MMA_ROWS * MMA_WARPGROUPS)
+            self.group_weight_row, self.group_token = self.warpgroup * self.blocks * MMA_ROWS, 0
+            self.warp_weight_row, self.warp_token = self.group_weight_row + 16 * place, 0
+        else:
+            # Scaled sums need a second set of registers, for which 256 rows leave no room.
+            self.block_rows = 128 if gemm.projection.scaled else tile.weight_rows
+            self.blocks = tile.weight_rows // self.block_rows
+            self.group_weight_row, self.group_token = 0, self.warpgroup * MMA_ROWS
+            self.warp_weight_row, self.warp_token = 0, self.group_token + 16 * place
+        self.registers = self.mma_width(tile.tokens) // 2
+        self.sums = [Registers(self.registers) for _ in range(self.blocks)]
+
+    def mma_width(self, tokens: int) -> int:
+        return tokens if self.weights_are_a else self.block_rows
+
+    def cores(self, block: int, tokens: int) -> Iterator[Core]:
+        for n in range(0, self.mma_width(tokens), 8):
+            for m in (0, 8):
+                weight_row, token = (m, n) if self.weights_are_a else (n, m)
+                yield Core(block, n // 2 + m // 4, block * self.block_rows + weight_row, token)

@@ -1,0 +1,125 @@
+"""The persistent, warp-specialized grouped GEMM, which serves both projections.
+
+Two warpgroups multiply. Of the third, one warp claims jobs and fetches weights by TMA, and three
+gather token rows.
+"""
+
+from typing import Any
+
+from moe_backends.kernels.arguments import Arguments
+from moe_backends.kernels.dsl import WARP, Value, either, loop, when
+from moe_backends.kernels.grouped.epilogue import Epilogue
+from moe_backends.kernels.grouped.fragments import Fragments, gate_run
+from moe_backends.kernels.grouped.gather import Rows, gather
+from moe_backends.kernels.grouped.mainloop import Mainloop
+from moe_backends.kernels.grouped.schedule import JobQueue, TileTable
+from moe_backends.kernels.grouped.stages import MMA_THREADS, WARPGROUP, Stage
+from moe_backends.kernels.launch import Kernel
+from moe_backends.kernels.memory import commit_copies, shared_base, wait_for_copies
+from moe_backends.kernels.pipeline import RingCursor, publish_barriers
+from moe_backends.kernels.plan import HALF_SHARED_BYTES, GroupedGemm, GroupedPlan
+from moe_backends.kernels.threads import (
+    one_lane,
+    set_registers,
+    start_next_kernel,
+    sync_block,
+    thread_index,
+    wait_for_inputs,
+    warp_index,
+)
+from moe_backends.kernels.weights import WeightTile, prefetch_tensor_map
+
+_MMA_WARPS = MMA_THREADS // WARP
+
+
+class Gemm(Kernel):
+    threads = MMA_THREADS + WARPGROUP
+
+    def __init__(self, plan: GroupedPlan, gemm: GroupedGemm) -> None:
+        super().__init__(plan)
+        self.gemm, self.projection, tile = gemm, gemm.projection, gemm.tile
+        self.name = f"grouped_{self.projection.name}"
+        self.shared_bytes = gemm.shared.fixed
+        self.weights = WeightTile(self.projection, tile.weight_rows, gate_run(tile), tile.streams)
+        self.blocks_per_sm = 2 if tile.shared_bytes <= HALF_SHARED_BYTES else 1
+        self.loader_registers, self.mma_registers = (40, 96 if self.blocks_per_sm == 2 else 232)
+
+    def grid(self, args: Arguments) -> tuple[Value, Value]:
+        return args.multiprocessors, 1
+
+    def tensor_map(self, args: Arguments) -> Any:
+        return self.weights.tensor_map(args)
+
+    def run(self, args: Arguments, tensor_map: Any) -> None:
+        shared, thread, warp = shared_base(), thread_index(), warp_index()
+        queue = JobQueue(self.gemm, shared)
+        queue.initialize(thread)
+        Stage(self.gemm, shared, thread).initialize(thread < self.gemm.stages)
+        publish_barriers()
+        with when(thread == MMA_THREADS):
+            prefetch_tensor_map(tensor_map)
+        sync_block()
+        # The up projection starts the next kernel only after the sort has ended. So the down
+        # projection may read its table and fetch weights at once, and only its gather waits.
+        if self.projection.gated:
+            wait_for_inputs()
+        start_next_kernel()
+
+        multiplies, loads = either(warp < _MMA_WARPS)
+        with multiplies:
+            set_registers(self.mma_registers, more=True)
+            self._multiply(args, shared, queue, warp)
+        with loads:
+            set_registers(self.loader_registers, more=False)
+            fetches, gathers = either(warp == _MMA_WARPS)
+            with fetches:
+                self._fetch_weights(args, tensor_map, shared, queue)
+            with gathers:
+                if not self.projection.gated:
+                    wait_for_inputs()
+                gather(self.gemm, shared, queue, self._input(args), thread - MMA_THREADS - WARP)
+
+    def _inner(self, args: Arguments) -> Rows:
+        return Rows(self.scratch(args, "inner"), self.scratch(args, "inner_scales"))
+
+    def _input(self, args: Arguments) -> Rows:
+        if not self.projection.gated:
+            return self._inner(args)
+        values = self.scratch(args, "quantized") if self.projection.fp8_activations else args.x
+        scales, order = self.scratch(args, "quantized_scales"), self.scratch(args, "token_of_row")
+        return Rows(values, scales, order)
+
+    def _output(self, args: Arguments) -> Rows:
+        return (
+            self._inner(args) if self.projection.gated else Rows(self.scratch(args, "outputs"), 0)
+        )
+
+    def _fetch_weights(
+        self, args: Arguments, tensor_map: Any, shared: Value, queue: JobQueue
+    ) -> None:
+        table = TileTable(self.gemm, self.scratch(args, f"{self.projection.name}_tiles"))
+        cursor = RingCursor(self.gemm.stages)
+        with (
+            queue.claim_each(table) as job,
+            queue.tiles_of(job) as tile,
+            loop(0, self.projection.steps) as step,
+        ):
+            stage = Stage(self.gemm, shared, cursor.slot)
+            stage.empty.wait(cursor.phase ^ 1)
+            with one_lane():
+                self.weights.fetch(tensor_map, stage.weights, stage.full, job.expert, tile, step)
+            if self.projection.scaled:
+                self.weights.fetch_scales(args, stage.weight_scales, job.expert, tile, step)
+                stage.full.arrive_after_copies()
+            cursor.advance()
+        commit_copies()
+        wait_for_copies()
+
+    def _multiply(self, args: Arguments, shared: Value, queue: JobQueue, warp: Value) -> None:
+        fragments = Fragments(self.gemm, warp)
+        mainloop = Mainloop(self.gemm, self.weights, fragments, shared)
+        epilogue = Epilogue(self.gemm, self.weights, fragments, self._output(args))
+        with queue.follow_each() as job, queue.tiles_of(job) as tile:
+            stage = mainloop.run(job.rows)
+            epilogue.run(stage, job, tile)
+            mainloop.release(stage)

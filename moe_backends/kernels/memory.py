@@ -1,0 +1,96 @@
+"""Loads, stores and copies. A 32-bit address is in shared memory and a 64-bit one is global."""
+
+from collections.abc import Sequence
+
+from cutlass import Int32, Int64, Uint8, cute
+
+from moe_backends.kernels.dsl import Value, as_bits, as_float, asm, operand_list, select
+
+
+def shared_base() -> Value:
+    """The block's shared memory, aligned as the 128-byte swizzle needs."""
+    return Int32(cute.arch.get_dyn_smem(Uint8, alignment=1024).toint())
+
+
+def _space(address: Value) -> str:
+    return "global" if isinstance(address, Int64) else "shared"
+
+
+def _shape(size: int) -> tuple[str, int]:
+    """The PTX type of an access of this many bytes, and its registers."""
+    return {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}[size], max(size // 4, 1)
+
+
+def load_words(
+    address: Value, size: int, only_if: Value | None = None, otherwise: int = 0
+) -> list[Value]:
+    """Global loads skip L1, which a kernel that starts before its inputs end cannot trust."""
+    kind, words = _shape(size)
+    space = "global.cg" if _space(address) == "global" else "shared"
+    text = f"ld.{space}.{kind} {operand_list(0, words)}, [${words}];"
+    if only_if is None:
+        return asm(text, address, outputs=[Int32] * words)
+    return asm(text, address, update=[otherwise] * words, only_if=only_if)
+
+
+def load_int(address: Value, only_if: Value | None = None, otherwise: int = 0) -> Value:
+    return load_words(address, 4, only_if, otherwise)[0]
+
+
+def load_floats(address: Value, count: int, only_if: Value | None = None) -> list[Value]:
+    return [as_float(word) for word in load_words(address, 4 * count, only_if)]
+
+
+def load_float(address: Value, only_if: Value | None = None) -> Value:
+    return load_floats(address, 1, only_if)[0]
+
+
+def store(address: Value, *values: Value, only_if: Value | None = None, size: int = 0) -> None:
+    """Store 32-bit values side by side, or the low `size` bytes of one."""
+    kind, words = _shape(size or 4 * len(values))
+    text = f"st.{_space(address)}.{kind} [$0], {operand_list(1, words)};"
+    asm(text, address, *map(as_bits, values), only_if=only_if)
+
+
+def atomic(operation: str, address: Value, value: Value, only_if: Value | None = None) -> Value:
+    """`add.s32`, `min.s32` or `or.b32`; returns what was there."""
+    text = f"atom.relaxed.gpu.{_space(address)}.{operation} $0, [$1], $2;"
+    return asm(text, address, value, update=[0], only_if=only_if)[0]
+
+
+def load_matrices(address: Value) -> list[Value]:
+    """Four 8x8 matrices of 16-bit values. Lane l names row l % 8 of matrix l // 8."""
+    text = f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {operand_list(0, 4)}, [$4];"
+    return asm(text, address, outputs=[Int32] * 4)
+
+
+def store_matrices(address: Value, matrices: Sequence[Value], transpose: bool) -> None:
+    """The inverse of `load_matrices`, for one, two or four."""
+    form = f"x{len(matrices)}{'.trans' * transpose}"
+    text = f"stmatrix.sync.aligned.m8n8.{form}.shared.b16 [$0], {operand_list(1, len(matrices))};"
+    asm(text, address, *matrices)
+
+
+def swizzled(row: Value, unit: Value, pitch: int = 128) -> Value:
+    """The offset of a row's 16-byte unit under the 128-byte swizzle."""
+    return row * pitch + ((unit ^ (row & 7)) << 4)
+
+
+def copy_async(
+    target: Value, source: Value, size: int, only_if: Value, real: Value = True, reuse: bool = False
+) -> None:
+    """Start a copy from global memory. Unless `real`, it writes zeros and reads nothing."""
+    text = f"cp.async.{'ca' if reuse or size < 16 else 'cg'}.shared.global [$0], [$1], {size}"
+    if real is True:
+        asm(f"{text};", target, source, only_if=only_if)
+    else:
+        asm(f"{text}, $2;", target, source, select(real, size, 0), only_if=only_if)
+
+
+def commit_copies() -> None:
+    asm("cp.async.commit_group;")
+
+
+def wait_for_copies(pending: int = 0) -> None:
+    """Wait for this thread's committed groups of copies, but for the newest `pending`."""
+    asm(f"cp.async.wait_group {pending};")

@@ -1,0 +1,104 @@
+"""Scalar arithmetic, and conversions between float32 and packed narrow types."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from cutlass import Float32, Int32
+
+from moe_backends.kernels.dsl import Value, as_float, asm
+
+PTX_TYPES = {"bfloat16": "bf16", "float16": "f16"}
+
+
+def _float(instruction: str, *inputs: Value) -> Value:
+    operands = ", ".join(f"${index}" for index in range(len(inputs) + 1))
+    return asm(f"{instruction} {operands};", *inputs, outputs=[Float32], pure=True)[0]
+
+
+def fma(a: Value, b: Value, c: Value) -> Value:
+    return _float("fma.rn.f32", a, b, c)
+
+
+def maximum(a: Value, b: Value) -> Value:
+    """Passes over a NaN."""
+    return _float("max.f32", a, b)
+
+
+def minimum(a: Value, b: Value) -> Value:
+    return _float("min.f32", a, b)
+
+
+def magnitude(x: Value) -> Value:
+    return _float("abs.f32", x)
+
+
+def reciprocal(x: Value) -> Value:
+    return _float("rcp.approx.ftz.f32", x)
+
+
+def square_root(x: Value) -> Value:
+    return _float("sqrt.approx.ftz.f32", x)
+
+
+def exp(x: Value, factor: float = 1.0) -> Value:
+    """e^(factor * x)."""
+    return _float("ex2.approx.ftz.f32", x * (factor * math.log2(math.e)))
+
+
+def log(x: Value) -> Value:
+    return _float("lg2.approx.ftz.f32", x) * math.log(2)
+
+
+def sigmoid(x: Value) -> Value:
+    return reciprocal(exp(x, -1.0) + 1.0)
+
+
+def swiglu(gate: Value, up: Value) -> Value:
+    return gate * sigmoid(gate) * up
+
+
+def fold(combine: Callable[[Value, Value], Value], values: Sequence[Value]) -> Value:
+    """Combine as a tree, whose depth is the latency."""
+    if len(values) == 1:
+        return values[0]
+    half = len(values) // 2
+    return combine(fold(combine, values[:half]), fold(combine, values[half:]))
+
+
+def pack(low: Value, high: Value, dtype: str) -> Value:
+    """Round two floats to one word of 16-bit values."""
+    text = f"cvt.rn.{PTX_TYPES[dtype]}x2.f32 $0, $2, $1;"
+    return asm(text, low, high, outputs=[Int32], pure=True)[0]
+
+
+def unpack(words: Sequence[Value], dtype: str) -> list[Value]:
+    """The floats in these words, in memory's order."""
+    if dtype == "float32":
+        return [as_float(word) for word in words]
+    if dtype == "bfloat16":
+        return [as_float(half) for word in words for half in (word << 16, word & -0x10000)]
+    text = "{ .reg .b16 a, b; mov.b32 {a, b}, $2; cvt.f32.f16 $0, a; cvt.f32.f16 $1, b; }"
+    return [x for word in words for x in asm(text, word, outputs=[Float32] * 2, pure=True)]
+
+
+def pack_e4m3(values: Sequence[Value]) -> Value:
+    """Round four floats to one word of FP8."""
+    text = (
+        "{ .reg .b16 a, b; cvt.rn.satfinite.e4m3x2.f32 a, $2, $1;"
+        " cvt.rn.satfinite.e4m3x2.f32 b, $4, $3; mov.b32 $0, {a, b}; }"
+    )
+    return asm(text, *values, outputs=[Int32], pure=True)[0]
+
+
+def widen_e4m3(word: Value, half: int, dtype: str) -> Value:
+    """The two FP8 values in one half of a word as 16-bit ones, exactly."""
+    if dtype == "float16":
+        text = f"{{ .reg .b16 h<2>; mov.b32 {{h0, h1}}, $1; cvt.rn.f16x2.e4m3x2 $0, h{half}; }}"
+    else:
+        # No instruction converts to BF16. Sign-extend each byte, shift its exponent and mantissa
+        # to BF16's places, and make up the difference in exponent bias by a factor of 2^120.
+        text = (
+            f"{{ .reg .b32 v, k; prmt.b32 v, $1, 0, {(0x9180, 0xB3A2)[half]}; shl.b32 v, v, 4;"
+            " and.b32 v, v, 0x87F087F0; mov.b32 k, 0x7B807B80; mul.rn.bf16x2 $0, v, k; }"
+        )
+    return asm(text, word, outputs=[Int32], pure=True)[0]
