@@ -11,7 +11,7 @@ from moe_backends.routing import route
 collect_ignore_glob = [] if find_spec("vllm") else ["*"]
 
 
-@pytest.fixture(scope="package", autouse=True)
+@pytest.fixture(scope="session", autouse=True)
 def vllm_process(tmp_path_factory):
     """What a vLLM worker sets up before it builds a model."""
     from vllm import distributed
