@@ -108,8 +108,3 @@ class CompiledBackend(Backend):
 @cache
 def _multiprocessors(device: int) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
-
-
-def tokens_for_rows(config: MoEConfig, rows: float) -> int:
-    """The batch at which an expert gets this many rows on average."""
-    return max(int(rows * config.routed_experts / config.top_k), 1)

@@ -1,9 +1,10 @@
 """Grouped GEMMs on FP8 tensor cores. Activations are quantized, with a scale for every 128."""
 
 from moe_backends.backends.base import UNLIMITED
-from moe_backends.backends.compiled import CompiledBackend, tokens_for_rows
+from moe_backends.backends.compiled import CompiledBackend
+from moe_backends.backends.tiles import grouped_plans, small_tile_tokens
 from moe_backends.config import MoEConfig
-from moe_backends.kernels.plan import GroupedPlan, Plan, Tile
+from moe_backends.kernels.plan import Plan
 
 
 class DeepGemmMoE(CompiledBackend):
@@ -14,9 +15,8 @@ class DeepGemmMoE(CompiledBackend):
 
     @classmethod
     def best_tokens(cls, config: MoEConfig) -> range:
-        return range(tokens_for_rows(config, 20) + 1, UNLIMITED + 1)
+        return range(small_tile_tokens(config) + 1, UNLIMITED + 1)
 
     @classmethod
     def plans(cls, config: MoEConfig) -> dict[int, Plan]:
-        tile = Tile(256, (32, 64, 96, 128))
-        return {UNLIMITED: GroupedPlan(config, tile, tile, fp8_activations=True)}
+        return grouped_plans(config, fp8_activations=True)

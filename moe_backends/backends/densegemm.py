@@ -17,8 +17,10 @@ class DenseGemmMoE(CompiledBackend):
 
     @classmethod
     def plans(cls, config: MoEConfig) -> dict[int, Plan]:
+        # BF16 steps take less arithmetic, and leave a ring the time to get further ahead.
+        stages = 3 if config.quant == "none" else 2
         return {
-            1: DensePlan(config, tokens=1),
-            4: DensePlan(config, tokens=4, stages=3),
-            cls.MAX_TOKENS: DensePlan(config, tokens=8, stages=2),
+            1: DensePlan(config, tokens=1, stages=stages),
+            4: DensePlan(config, tokens=4, stages=stages),
+            cls.MAX_TOKENS: DensePlan(config, tokens=8, stages=5 - stages),
         }

@@ -18,5 +18,5 @@ def kernels(plan: Plan) -> list[Kernel]:
     return [Route(plan), Sort(plan), Gemm(plan, plan.up), Gemm(plan, plan.down), Combine(plan)]
 
 
-def build(plan: Plan, sm: int, options: str = "") -> Any:
-    return compile_kernels(kernels(plan), sm, options)
+def build(plan: Plan, sm: int) -> Any:
+    return compile_kernels(kernels(plan), sm)

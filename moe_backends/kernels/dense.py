@@ -8,7 +8,7 @@ each token. For the down projection the depth runs over all routed experts, whic
 import operator
 from typing import Any, NamedTuple
 
-from cutlass import cute
+from cutlass import Float32, Float64, cute
 
 from moe_backends.kernels.arguments import Arguments
 from moe_backends.kernels.dsl import (
@@ -29,9 +29,11 @@ from moe_backends.kernels.memory import (
     copy_async,
     load_floats,
     load_matrices,
+    load_spread,
     load_words,
     shared_base,
     store,
+    store_spread,
     swizzled,
     wait_for_copies,
 )
@@ -80,13 +82,17 @@ class Dense(Kernel):
         self.experts = RoutedExperts(plan)
         # The padding puts the tokens that a warp reads together in different banks.
         self.token_pitch = projection.activation_step_bytes + (32 if projection.decoded else 16)
+        # The order of a token's experts depends on the tokens beside it. Sums in float64 keep
+        # that order out of its result.
+        self.sum_type = Float32 if gated or plan.tokens == 1 else Float64
+        self.sums_bytes = 4 * self.sum_type.width // 8
         slots = plan.warps * plan.stages
         self.shared = Layout(
             weights=slots * _ROWS * STEP_BYTES,
             tokens=slots * plan.tokens * self.token_pitch,
             scales=slots * 32 * projection.scaled,
             full=slots * 8,
-            sums=2 * self.threads * 16,
+            sums=2 * self.threads * self.sums_bytes,
             experts=self.experts.shared.fixed,
         )
         self.shared_bytes = self.shared.fixed
@@ -134,6 +140,7 @@ class _Stream:
         # may route and fetch weights at once, and waits only for its activations.
         if gated:
             wait_for_inputs()
+            start_next_kernel()
         routed = experts.find(self.args, self.first_token, self.routes, weighted=not gated)
 
         self.jobs = routed * self.kernel.tiles if gated else self.kernel.tiles
@@ -152,16 +159,10 @@ class _Stream:
             self._fetch_tokens(step, slot)
 
         cursor, turn = RingCursor(plan.stages), Variable(0)
-        left = Variable(parts(self.jobs - first_job, self.blocks) * parts(self.steps, plan.warps))
         with loop(first_job, self.jobs, self.blocks) as job:
-            sums = Registers(4)
+            sums = Registers(4, self.kernel.sum_type)
             sums.write([0.0] * 4)
             with loop(self.warp, self.steps, plan.warps) as index:
-                if gated:
-                    # Sooner, and the down projection's weights would delay the last of ours.
-                    with when((left.value <= plan.lead) & (self.warp == 0)):
-                        start_next_kernel()
-                    left.value -= 1
                 wait_for_copies(pending=plan.stages - 1)
                 sync_warp()
                 Barrier(self._buffer("full", cursor.slot, 8)).wait(cursor.phase)
@@ -270,18 +271,19 @@ class _Stream:
         chosen_by = self.kernel.experts.tokens(self.routes, step.place) >> token
         weights = self.kernel.experts.weights(self.routes, step.place, token)
         for at, value in enumerate(total):
-            added = fma(value, weights[at % 2], sums[at])
-            sums[at] = select(chosen_by & (1 << at % 2) != 0, added, sums[at])
+            share = select(chosen_by & (1 << at % 2) != 0, value * weights[at % 2], 0.0)
+            sums[at] += self.kernel.sum_type(share)
 
     def _finish(self, sums: Registers, job: Value, turn: Value) -> None:
         """Add the warps' sums in a fixed order, and store the tile. The warps take turns."""
         warps, lane, dtype = self.plan.warps, lane_index(), self.config.dtype
-        mine = self._shared("sums") + ((turn & 1) * warps * WARP + lane) * 16
-        store(mine + self.warp * WARP * 16, *sums.read())
+        kind, size = self.kernel.sum_type, self.kernel.sums_bytes
+        mine = self._shared("sums") + (turn & 1) * warps * WARP * size + lane * 16
+        store_spread(mine + self.warp * WARP * size, sums.read())
         sync_block()
         with when(self.warp == turn & (warps - 1)):
-            shares = [load_floats(mine + warp * WARP * 16, 4) for warp in range(warps)]
-            total = [fold(operator.add, column) for column in zip(*shares, strict=True)]
+            shares = [load_spread(mine + warp * WARP * size, 4, kind) for warp in range(warps)]
+            total = [Float32(fold(operator.add, column)) for column in zip(*shares, strict=True)]
             row, pair = split(lane, 4)
             for at in range(min(2, self.plan.tokens)):
                 token = 2 * pair + at

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
+from cutlass import Boolean, Float32, Float64, Int32, Int64, Uint32, cute
 from cutlass._mlir import ir
 from cutlass._mlir.dialects import arith, llvm, scf
 
@@ -16,7 +16,7 @@ Value = Any
 """A traced scalar, or a Python number where it is known at compile time."""
 
 WARP = 32
-_CONSTRAINTS = {Int32: "r", Int64: "l", Float32: "f", Boolean: "b"}
+_CONSTRAINTS = {Int32: "r", Int64: "l", Float32: "f", Float64: "d", Boolean: "b"}
 
 
 @contextmanager
@@ -112,7 +112,7 @@ def asm(
 ) -> list[Value]:
     """Inline PTX. `$0` onwards are `outputs` (types) or `update` (values), then `inputs`."""
     update = [traced(value) for value in update]
-    types = [*outputs, *map(type, update)]
+    types: list[Any] = [*outputs, *map(type, update)]
     operands = [traced(value) for value in inputs]
     if only_if is not None and only_if is not True:
         text = f"@${len(types) + len(operands)} {text}"

@@ -75,10 +75,10 @@ def _layer(kernels: cutlass.Constexpr, args: tuple, stream: Any) -> None:
         kernel.launch(Arguments(*args), stream)
 
 
-def compile_kernels(kernels: Sequence[Kernel], sm: int, options: str = "") -> Any:
+def compile_kernels(kernels: Sequence[Kernel], sm: int) -> Any:
     """A function of (`Arguments` as a tuple, a stream's handle). Needs no GPU."""
     args = tuple((Int32 if at < NUMBERS else Int64)(0) for at in range(len(Arguments._fields)))
-    options = f"--enable-tvm-ffi --gpu-arch sm_{sm}a {options}"
+    options = f"--enable-tvm-ffi --gpu-arch sm_{sm}a"
     return cute.compile(
         _layer, list(kernels), args, cute.runtime.make_fake_stream(), options=options
     )

@@ -1,10 +1,11 @@
 """Loads, stores and copies. A 32-bit address is in shared memory and a 64-bit one is global."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from cutlass import Int32, Int64, Uint8, cute
 
-from moe_backends.kernels.dsl import Value, as_bits, as_float, asm, operand_list, select
+from moe_backends.kernels.dsl import WARP, Value, as_bits, as_float, asm, operand_list, select
 
 
 def shared_base() -> Value:
@@ -50,6 +51,23 @@ def store(address: Value, *values: Value, only_if: Value | None = None, size: in
     kind, words = _shape(size or 4 * len(values))
     text = f"st.{_space(address)}.{kind} [$0], {operand_list(1, words)};"
     asm(text, address, *map(as_bits, values), only_if=only_if)
+
+
+def store_spread(address: Value, values: Sequence[Value]) -> None:
+    """Store floats in shared memory, in 16-byte pieces a warp's width apart."""
+    width = type(values[0]).width
+    count = 128 // width
+    for piece, at in enumerate(range(0, len(values), count)):
+        text = f"st.shared.v{count}.f{width} [$0], {operand_list(1, count)};"
+        asm(text, address + piece * 16 * WARP, *values[at : at + count])
+
+
+def load_spread(address: Value, total: int, kind: Any) -> list[Value]:
+    """The inverse of `store_spread`."""
+    count = 128 // kind.width
+    text = f"ld.shared.v{count}.f{kind.width} {operand_list(0, count)}, [${count}];"
+    pieces = range(0, total // count * 16 * WARP, 16 * WARP)
+    return [value for at in pieces for value in asm(text, address + at, outputs=[kind] * count)]
 
 
 def atomic(operation: str, address: Value, value: Value, only_if: Value | None = None) -> Value:

@@ -17,8 +17,7 @@ ACTIVATION_GROUP = 128
 """The FP8 activations that share a scale."""
 
 SHARED_BYTES = 227 * 1024
-HALF_SHARED_BYTES = 113 * 1024
-"""With this much each, two kernels' blocks share an SM and one starts while the other ends."""
+_MAX_STAGES = 8
 
 
 def _parts(total: int, size: int) -> int:
@@ -109,9 +108,8 @@ class Tile:
     """The token counts that a tile's MMAs are compiled for; it takes the least that fits."""
     weights_operand: Literal["A", "B"] = "A"
     """As A, weights can be decoded in registers, and tokens come in any multiple of 8."""
-    shared_bytes: int = SHARED_BYTES
-    streams: bool = False
-    """For weights that are read once: work is dealt in equal shares, and L2 drops them first."""
+    read_once: bool = False
+    """Whether an expert mostly has one tile of tokens, so that L2 should drop its weights first."""
     sweep: int = 1
     """The weight tiles that a block takes at a time."""
 
@@ -146,7 +144,7 @@ class GroupedGemm:
 
     @cached_property
     def stages(self) -> int:
-        return max(n for n in range(2, 17) if self._shared(n).fixed <= self.tile.shared_bytes)
+        return max(n for n in range(_MAX_STAGES + 1) if self._shared(n).fixed <= SHARED_BYTES)
 
     @cached_property
     def shared(self) -> Layout:
@@ -210,10 +208,8 @@ class DensePlan:
     tokens: int
     """That share one pass over their experts: at most 8, the width of the MMA."""
     warps: int = 8
-    stages: int = 4
-    """Of each warp's own ring."""
-    lead: int = 4
-    """How many steps before its last the up projection lets the down projection start."""
+    stages: int = 2
+    """Of each warp's own ring. A deeper one only lengthens the queues that others wait in."""
     dependent_launch: bool = True
 
     @cached_property

@@ -1,7 +1,7 @@
 """Top-k routing of one token by one warp, and the reading of ids that were routed elsewhere."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import gcd, inf
 
 from cutlass import Float32
@@ -83,7 +83,6 @@ class Router:
         self.group_size = config.routed_experts // self.groups
         self.group_lanes = 1 << ((WARP // self.groups).bit_length() - 1)
         self.run = parts(self.group_size, self.group_lanes)
-        self.ranks_logits = self.routing.scoring == "softmax" and not self.routing.correction_bias
         self.shared = Layout(
             maxima=4 * WARP,
             count=4,
@@ -105,25 +104,23 @@ class Router:
         logits = self._load_logits(args, token, first, held)
         logits = self._mask([maximum(logit, _LOWEST) for logit in logits], held)
 
-        if routing.scoring == "softmax" and not (self.ranks_logits and routing.renormalize):
-            peak = reduce_lanes(fold(maximum, logits), maximum)
-            scores = [numeric.exp(logit - peak) for logit in logits]
-            inverse_sum = numeric.reciprocal(reduce_lanes(fold(operator.add, scores), operator.add))
-            scores = [score * inverse_sum for score in scores]
-        elif routing.scoring != "softmax":
-            score_of = numeric.sigmoid if routing.scoring == "sigmoid" else _sqrt_softplus
-            scores = [score_of(logit) for logit in logits]
-
-        if self.ranks_logits:
-            keys = logits
+        softmax = routing.scoring == "softmax"
+        # Renormalizing divides by the chosen scores' sum anyway, so theirs need no other.
+        among_chosen = softmax and routing.renormalize and not routing.correction_bias
+        if softmax and not among_chosen:
+            score_of = _softmax_among(logits)
         else:
-            keys = scores
-            if routing.correction_bias:
-                keys = [score + offset for score, offset in zip(scores, bias, strict=True)]
-                for index, score in enumerate(scores):
-                    at = shared + self.shared.offset("scores") + 4 * (first + index)
-                    store(at, score, only_if=index < held)
-            keys = self._mask([maximum(key, _LOWEST) for key in keys], held)
+            score_of = numeric.sigmoid if routing.scoring == "sigmoid" else _sqrt_softplus
+
+        # Scores rise with the logits, which rank better: they do not saturate into ties.
+        keys = logits
+        if routing.correction_bias:
+            scores = [score_of(logit) for logit in logits]
+            for index, score in enumerate(scores):
+                at = shared + self.shared.offset("scores") + 4 * (first + index)
+                store(at, score, only_if=index < held)
+            keys = [maximum(a + b, _LOWEST) for a, b in zip(scores, bias, strict=True)]
+            keys = self._mask(keys, held)
         if self.groups > 1:
             keys = self._mask(keys, select(self._group_is_chosen(keys, group), held, 0))
 
@@ -131,12 +128,8 @@ class Router:
         chosen = lane < self.config.top_k
         if routing.correction_bias:
             weight = load_float(shared + self.shared.offset("scores") + 4 * expert, chosen)
-        elif not self.ranks_logits:
-            weight = key
-        elif routing.renormalize:
-            weight = numeric.exp(key - from_lane(key, 0))
         else:
-            weight = numeric.exp(key - peak) * inverse_sum
+            weight = numeric.exp(key - from_lane(key, 0)) if among_chosen else score_of(key)
         if routing.renormalize:
             lanes = 1 << (self.config.top_k - 1).bit_length()
             total = reduce_lanes(select(chosen, weight, 0.0), operator.add, lanes)
@@ -242,6 +235,13 @@ def _beats(key: Value, index: Value, other_key: Value, other_index: Value) -> Va
 
 def _best_two(a: tuple[Value, Value], b: tuple[Value, Value]) -> tuple[Value, Value]:
     return maximum(a[0], b[0]), maximum(minimum(a[0], b[0]), maximum(a[1], b[1]))
+
+
+def _softmax_among(logits: Sequence[Value]) -> Callable[[Value], Value]:
+    peak = reduce_lanes(fold(maximum, logits), maximum)
+    total = fold(operator.add, [numeric.exp(logit - peak) for logit in logits])
+    inverse = numeric.reciprocal(reduce_lanes(total, operator.add))
+    return lambda logit: numeric.exp(logit - peak) * inverse
 
 
 def _sqrt_softplus(x: Value) -> Value:

@@ -72,6 +72,7 @@ class WeightTile:
     ) -> None:
         """Start one step's copy. One thread calls this."""
         full.arrive_and_expect(self.rows * STEP_BYTES)
+        boxes: list[tuple[Value, ...]]
         if self._one_box:
             boxes = [(0, 0, tile * (self.columns // 8))]
         elif self.projection.gated:

@@ -17,13 +17,14 @@ from moe_backends.kernels.grouped.stages import MMA_THREADS, WARPGROUP, Stage
 from moe_backends.kernels.launch import Kernel
 from moe_backends.kernels.memory import commit_copies, shared_base, wait_for_copies
 from moe_backends.kernels.pipeline import RingCursor, publish_barriers
-from moe_backends.kernels.plan import HALF_SHARED_BYTES, GroupedGemm, GroupedPlan
+from moe_backends.kernels.plan import GroupedGemm, GroupedPlan
 from moe_backends.kernels.threads import (
     one_lane,
     set_registers,
     start_next_kernel,
     sync_block,
     thread_index,
+    uniform,
     wait_for_inputs,
     warp_index,
 )
@@ -34,15 +35,16 @@ _MMA_WARPS = MMA_THREADS // WARP
 
 class Gemm(Kernel):
     threads = MMA_THREADS + WARPGROUP
+    blocks_per_sm = 1
 
     def __init__(self, plan: GroupedPlan, gemm: GroupedGemm) -> None:
         super().__init__(plan)
         self.gemm, self.projection, tile = gemm, gemm.projection, gemm.tile
         self.name = f"grouped_{self.projection.name}"
         self.shared_bytes = gemm.shared.fixed
-        self.weights = WeightTile(self.projection, tile.weight_rows, gate_run(tile), tile.streams)
-        self.blocks_per_sm = 2 if tile.shared_bytes <= HALF_SHARED_BYTES else 1
-        self.loader_registers, self.mma_registers = (40, 96 if self.blocks_per_sm == 2 else 232)
+        self.weights = WeightTile(self.projection, tile.weight_rows, gate_run(tile), tile.read_once)
+        small = tile.weight_rows * tile.tokens <= 128 * 128
+        self.loader_registers, self.mma_registers = (88, 208) if small else (40, 232)
 
     def grid(self, args: Arguments) -> tuple[Value, Value]:
         return args.multiprocessors, 1
@@ -51,7 +53,7 @@ class Gemm(Kernel):
         return self.weights.tensor_map(args)
 
     def run(self, args: Arguments, tensor_map: Any) -> None:
-        shared, thread, warp = shared_base(), thread_index(), warp_index()
+        shared, thread, warp = uniform(shared_base()), thread_index(), warp_index()
         queue = JobQueue(self.gemm, shared)
         queue.initialize(thread)
         Stage(self.gemm, shared, thread).initialize(thread < self.gemm.stages)
@@ -120,6 +122,6 @@ class Gemm(Kernel):
         mainloop = Mainloop(self.gemm, self.weights, fragments, shared)
         epilogue = Epilogue(self.gemm, self.weights, fragments, self._output(args))
         with queue.follow_each() as job, queue.tiles_of(job) as tile:
-            stage = mainloop.run(job.rows)
+            stage = mainloop.run(job.rows, tile)
             epilogue.run(stage, job, tile)
             mainloop.release(stage)

@@ -21,7 +21,7 @@ from moe_backends.kernels.dsl import (
 from moe_backends.kernels.memory import atomic, load_int, load_words, store
 from moe_backends.kernels.pipeline import Barrier, RingCursor
 from moe_backends.kernels.plan import GroupedGemm
-from moe_backends.kernels.threads import busy_blocks, lane_index, uniform
+from moe_backends.kernels.threads import lane_index, uniform
 
 _BAND_TILES = 12
 """An expert's token tiles that run side by side, so that they meet the same weights in L2."""
@@ -64,10 +64,10 @@ class TileTable:
             entry = element(self.address, first_tile + tile + 1, 16)
             store(entry, expert, first_row + skipped, rows - skipped, shape)
 
-    def job(self, index: Value, jobs: Value, only_if: Value) -> Job:
+    def job(self, index: Value, jobs: Value) -> Job:
         """Within a band of token tiles, jobs go through the tokens first and then the weights."""
         tile, sweep = split(index, self.sweeps)
-        real = (index < jobs) & only_if
+        real = index < jobs
         entry = load_words(element(self.address, tile + 1, 16), 16, real, otherwise=0x100)
         expert, first_row, rows, shape = map(uniform, entry)
         height = shape >> 16
@@ -97,11 +97,9 @@ class JobQueue:
         """The loop of the one warp that claims jobs."""
         block, blocks = cute.arch.block_idx()[0], cute.arch.grid_dim()[0]
         jobs = uniform(load_int(table.address)) * table.sweeps
-        if self.gemm.tile.streams:
-            blocks = busy_blocks(jobs, blocks)
         cursor, index, rows = RingCursor(self.size), Variable(block), Variable(1)
         with repeat_while(rows):
-            job = table.job(index.value, jobs, block < blocks)
+            job = table.job(index.value, jobs)
             leads = lane_index() == 0
             store(self._jobs + 16 * cursor.slot, *job, only_if=leads)
             Barrier(self._ready, cursor.slot).arrive(leads)
@@ -109,10 +107,7 @@ class JobQueue:
             rows.value = job.rows
             with when(job.rows > 0):
                 yield job
-                if self.gemm.tile.streams:
-                    index.value += blocks
-                else:
-                    index.value = blocks + uniform(atomic("add.s32", table.address + 4, 1, leads))
+                index.value = blocks + uniform(atomic("add.s32", table.address + 4, 1, leads))
 
     @contextmanager
     def follow_each(self) -> Iterator[Job]:

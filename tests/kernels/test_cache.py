@@ -1,0 +1,89 @@
+"""The disk cache of compiled kernels, as several processes meet it."""
+
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+from moe_backends import MoEConfig
+from moe_backends.kernels import build, cache
+from moe_backends.kernels.plan import DensePlan
+
+PLAN = DensePlan(MoEConfig(num_experts=4, top_k=2, hidden_size=64, intermediate_size=32), tokens=1)
+WORKER = f"""
+import os, signal, sys
+from moe_backends.config import MoEConfig, Routing
+from moe_backends.kernels import build, cache
+from moe_backends.kernels.plan import DensePlan
+
+stock = build.build
+build.build = lambda *args: print("compiled") or stock(*args)
+if "killed" in sys.argv:
+    os.replace = lambda *args: os.kill(os.getpid(), signal.SIGKILL)
+assert callable(cache.compiled({PLAN!r}, 90))
+"""
+
+
+@pytest.fixture
+def folder(tmp_path, set_env):
+    set_env(MOEB_CACHE_DIR=str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def builds(monkeypatch):
+    stock, built = build.build, []
+    monkeypatch.setattr(build, "build", lambda *args: built.append(args) or stock(*args))
+    return built
+
+
+def load():
+    """As a new process would."""
+    return cache.compiled.__wrapped__(PLAN, 90)
+
+
+def start(*arguments):
+    command = [sys.executable, "-c", WORKER, *arguments]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+
+
+def test_an_entry_is_built_once_in_a_private_folder(folder, builds):
+    assert callable(load()) and callable(load())
+    assert len(builds) == 1
+    assert folder.stat().st_mode & 0o077 == 0
+
+
+def test_the_key_holds_the_plan_the_sm_and_the_toolchain(monkeypatch):
+    paths = {cache.entry_path(PLAN, 90), cache.entry_path(PLAN, 100)}
+    paths.add(cache.entry_path(replace(PLAN, dependent_launch=False), 90))
+    monkeypatch.setattr(cache, "_toolchain", cache._toolchain.__wrapped__)
+    monkeypatch.setattr(cache, "version", lambda name: "99")
+    paths.add(cache.entry_path(PLAN, 90))
+    monkeypatch.setattr(cache, "__file__", __file__)
+    paths.add(cache.entry_path(PLAN, 90))
+    assert len(paths) == 5
+
+
+@pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:5000], lambda b: b"x" + b[1:]])
+def test_a_damaged_entry_is_rebuilt(folder, builds, damage):
+    load()
+    entry = cache.entry_path(PLAN, 90)
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert callable(load()) and callable(load())
+    assert len(builds) == 2
+
+
+def test_a_cache_that_cannot_be_written_only_warns(folder, builds, caplog):
+    folder.write_text("Permissions would not stop root, but a file in the folder's place does.")
+    assert callable(load())
+    assert len(builds) == 1
+    assert "compiled at every start" in caplog.text
+
+
+def test_eight_processes_share_one_build_after_a_writer_was_killed(folder):
+    assert start("killed").wait() < 0
+    workers = [start() for _ in range(8)]
+    outputs = [worker.communicate()[0] for worker in workers]
+    assert [worker.returncode for worker in workers] == [0] * 8
+    assert "".join(outputs).count("compiled") == 1

@@ -1,0 +1,65 @@
+"""The kernels compile for SM 90 without a GPU, into the code that their speed rests on."""
+
+import re
+import subprocess
+from importlib.resources import files
+
+import pytest
+
+from moe_backends import MoEConfig, available_backends
+from moe_backends.kernels.build import kernels
+from moe_backends.kernels.cache import compiled, entry_path
+from moe_backends.kernels.plan import SHARED_BYTES, DensePlan
+from tests.support.shapes import DENSE, GROUPED, SHAPES, config_of
+
+TYPICAL = {"num_experts": 128, "top_k": 8, "hidden_size": 2048, "intermediate_size": 768}
+# Triton, which comes with torch, ships CUDA's binary tools.
+TOOLS = files("triton") / "backends" / "nvidia" / "bin"
+
+every_target = pytest.mark.parametrize("target", GROUPED + DENSE, ids="-".join)
+
+
+def plans(target, config):
+    return available_backends()[target.backend].plans(config).values()
+
+
+def inspect(plan, folder, tool, *options):
+    compiled(plan, 90)
+    host_code = entry_path(plan, 90).read_bytes()
+    cubin = folder / "kernels.cubin"
+    cubin.write_bytes(host_code[host_code.index(b"\x7fELF", 1) :])
+    return subprocess.check_output([TOOLS / tool, *options, cubin], text=True)
+
+
+@every_target
+def test_typical_kernels_use_tensor_cores_and_do_not_spill(target, tmp_path):
+    for plan in plans(target, MoEConfig(**TYPICAL, quant=target.quant)):
+        usage = inspect(plan, tmp_path, "cuobjdump", "-res-usage")
+        stacks = re.findall(r"moeb_\w+_(?:up|down)_\d+:\s+REG:\d+ STACK:(\d+)", usage)
+        assert stacks == ["0", "0"], plan
+        code = inspect(plan, tmp_path, "nvdisasm", "-c")
+        assert "UTMALDG" in code
+        if isinstance(plan, DensePlan):
+            assert "HMMA" in code
+        else:
+            mmas = code.count("QGMMA" if plan.fp8_activations else "HGMMA")
+            # The assembler waits after every MMA where it cannot keep them asynchronous.
+            assert mmas >= 2 * code.count("WARPGROUP.DEPBAR") > 0
+
+
+@every_target
+@pytest.mark.parametrize("shape", ["all_of_8", "all_of_32", "experts_160", "one_rank"])
+def test_odd_shapes_compile(target, shape, tmp_path):
+    plan = next(iter(plans(target, config_of(shape, target))))
+    usage = inspect(plan, tmp_path, "cuobjdump", "-res-usage")
+    assert all(f"moeb_{kernel.name}_" in usage for kernel in kernels(plan))
+
+
+@every_target
+def test_every_plan_fits_shared_memory(target):
+    largest = {"num_experts": 1024, "top_k": 32}
+    configs = [config_of(shape, target) for shape in SHAPES]
+    configs.append(config_of("experts_384", target).model_copy(update=largest))
+    for config in configs:
+        for plan in plans(target, config):
+            assert max(kernel.shared_bytes for kernel in kernels(plan)) <= SHARED_BYTES, plan
