@@ -1,13 +1,30 @@
 """What a MoE layer is: its sizes, its weight format and how it routes."""
 
 from os import PathLike
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 QuantMode = Literal["none", "fp8_block", "fp8_channel", "fp8_tensor", "mxfp4", "nvfp4", "int4"]
-Activation = Literal["swiglu", "geglu", "geglu_tanh", "relu2"]
+Activation = Literal["swiglu", "geglu", "geglu_tanh", "relu2", "situ"]
 Scoring = Literal["softmax", "sigmoid", "sqrtsoftplus"]
+FloatType = Literal["bfloat16", "float16", "float32"]
+_SoftLimit = Annotated[FiniteFloat, Field(gt=0)]
+
+FP4_GROUP_SIZES = {"mxfp4": 32, "nvfp4": 16}
+_OPTIONS_OF = {
+    ("activation", "swiglu"): ("swiglu_alpha", "swiglu_beta"),
+    ("activation", "situ"): ("situ_beta", "situ_linear_beta"),
+    ("quant", "int4"): ("group_size", "zero_points", "scale_dtype"),
+}
 
 
 class Routing(BaseModel):
@@ -43,9 +60,22 @@ class MoEConfig(BaseModel):
     """Of the input, the output and unquantized weights."""
     scale_block: Literal[32, 64, 128] = 128
     """The side of the square of `fp8_block` weights that one scale covers."""
+    group_size: Literal[32, 64, 128] = 32
+    """The `int4` weights of a row that one scale covers."""
+    zero_points: bool = False
+    """Whether each group of `int4` weights stores its zero point."""
+    scale_dtype: FloatType | None = None
+    """Of `int4` scales, where it is not `dtype`."""
     activation: Activation = "swiglu"
     swiglu_limit: PositiveFloat | None = None
     """Clamps the gate from above, and the up projection on both sides."""
+    swiglu_alpha: FiniteFloat = 1.0
+    swiglu_beta: FiniteFloat = 0.0
+    """`swiglu` is gate * sigmoid(alpha * gate) * (up + beta). gpt-oss has 1.702 and 1."""
+    situ_beta: _SoftLimit = 1.0
+    """`situ` is beta * tanh(gate / beta) * sigmoid(gate) * up."""
+    situ_linear_beta: _SoftLimit | None = None
+    """With it, `situ` bounds the up projection by a tanh in the same way."""
     bias: bool = False
     router_weight_on_input: bool = False
     routing: Routing = Routing()
@@ -80,6 +110,17 @@ class MoEConfig(BaseModel):
             raise ValueError(
                 f"num_global_experts {self.routed_experts} is below num_experts {self.num_experts}"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _check_no_option_is_ignored(self) -> Self:
+        for (field, needed), options in _OPTIONS_OF.items():
+            for option in options:
+                is_set = getattr(self, option) != MoEConfig.model_fields[option].default
+                if is_set and (found := getattr(self, field)) != needed:
+                    raise ValueError(f"{option} needs the {field} {needed}, not {found}")
+        if self.swiglu_limit is not None and self.activation == "situ":
+            raise ValueError("situ has bounds of its own, and takes no swiglu_limit")
         return self
 
     @model_validator(mode="after")

@@ -80,22 +80,23 @@ def test_every_request_on_every_sm_gets_a_valid_backend_and_at_most_one_warning(
                 select(config, name, sm, strict=True)
 
 
-@pytest.mark.parametrize("quant", sorted(set(get_args(QuantMode)) - set(FORMATS)))
-def test_a_format_that_nothing_runs_is_an_error_with_every_reason(quant):
-    for name in REQUESTS:
-        for sm in [None, *KNOWN_SMS, *UNKNOWN_SMS]:
-            with pytest.raises(UnsupportedError) as raised:
-                resolve(layer(quant=quant), name, sm)
-            for backend in map(available_backends().get, REQUESTS[1:]):
-                reason = backend.rejection(layer(quant=quant), sm)
-                assert f"{backend.name}: {reason}" in str(raised.value)
+def test_a_format_that_nothing_runs_is_an_error_with_every_reason(install):
+    config, backends = layer(quant="int4"), [fake("first", 20), fake("second", 10)]
+    install(*backends)
+    for name in "auto", "first", "second":
+        with pytest.raises(UnsupportedError) as raised:
+            resolve(config, name, 90)
+        for backend in backends:
+            assert f"{backend.name}: {backend.rejection(config, 90)}" in str(raised.value)
 
 
 def test_the_reference_runs_every_format():
-    assert set(FORMATS) == ReferenceMoE.SUPPORTED_QUANT_MODES
+    assert (
+        set(FORMATS) == set(get_args(QuantMode)) - {"nvfp4"} == ReferenceMoE.SUPPORTED_QUANT_MODES
+    )
 
 
-@pytest.mark.parametrize("quant", FORMATS)
+@pytest.mark.parametrize("quant", ["none", "fp8_block"])
 def test_hopper_runs_on_kernels_alone(quant):
     assert "reference" not in names(resolve(layer(quant=quant), sm=90))
 
@@ -117,13 +118,18 @@ def test_an_unlisted_sm_gets_the_reference_and_a_warning(sm):
     ("option", "reason"),
     [
         ({"swiglu_limit": 7}, "clamp"),
+        ({"swiglu_alpha": 1.702}, "alpha"),
+        ({"swiglu_beta": 1}, "beta"),
+        ({"activation": "situ"}, "situ"),
+        ({"quant": "int4", "group_size": 128}, "group size of 128"),
+        ({"quant": "int4", "scale_dtype": "float16"}, "float16 scale in a bfloat16 layer"),
         ({"bias": True}, "bias"),
         ({"activation": "relu2"}, "relu2"),
         ({"router_weight_on_input": True}, "router weight"),
     ],
 )
 def test_an_option_is_refused_unless_a_backend_says_it_has_it(install, option, reason):
-    install(fake("plain", 10), ReferenceMoE)
+    install(fake("plain", 10, SUPPORTED_QUANT_MODES=frozenset(FORMATS)), ReferenceMoE)
     resolution = resolve(layer(**option), "plain", 90)
     assert reason in resolution.rejections["plain"]
     assert names(resolution) == ["reference"]

@@ -32,6 +32,12 @@ def test_a_misspelt_setting_lists_the_valid_ones(set_env, variables, valid):
         ({"routing": Routing(num_groups=4)}, "top_k 2 is above the 1"),
         ({"num_global_experts": 3}, "below num_experts"),
         ({"activation": "relu2", "swiglu_limit": 7}, "needs a gated activation"),
+        ({"activation": "situ", "swiglu_limit": 7}, "takes no swiglu_limit"),
+        ({"activation": "geglu", "swiglu_beta": 1}, "swiglu_beta needs the activation swiglu"),
+        ({"situ_linear_beta": 25}, "situ_linear_beta needs the activation situ, not swiglu"),
+        ({"activation": "situ", "situ_beta": 0}, "greater than 0"),
+        ({"quant": "mxfp4", "zero_points": True}, "zero_points needs the quant int4"),
+        ({"quant": "int4", "group_size": 16}, "32, 64 or 128"),
     ],
 )
 def test_a_config_that_means_nothing_is_refused(changes, message):

@@ -48,6 +48,11 @@ class Backend(ABC):
         options = {
             f"activation {config.activation}": config.activation != "swiglu",
             "a clamped activation": config.swiglu_limit is not None,
+            "SwiGLU with an alpha or a beta": (config.swiglu_alpha, config.swiglu_beta) != (1, 0),
+            f"a group size of {config.group_size}": config.group_size != 32,
+            "a zero point": config.zero_points,
+            f"a {config.scale_dtype} scale in a {config.dtype} layer": config.scale_dtype
+            not in (None, config.dtype),
             "an expert bias": config.bias,
             "the router weight on the input": config.router_weight_on_input,
         }

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 
 from moe_backends.backends.base import LAST_RESORT, Backend
 from moe_backends.call import Call, Weights
-from moe_backends.config import MoEConfig
+from moe_backends.config import MoEConfig, QuantMode
 
 # torch is imported where it is used, so that listing and resolving backends stay quick.
 if TYPE_CHECKING:
@@ -19,12 +19,12 @@ _ROWS_AT_ONCE = 8192
 class ReferenceMoE(Backend):
     name = "reference"
     SUPPORTED_SMS = None
-    SUPPORTED_QUANT_MODES = frozenset({"none", "fp8_block"})
+    SUPPORTED_QUANT_MODES = frozenset(get_args(QuantMode)) - {"nvfp4"}
     PRIORITY = LAST_RESORT
 
     @classmethod
     def unsupported(cls, config: MoEConfig, sm: int | None) -> str | None:
-        return None
+        return "a zero point is not implemented" if config.zero_points else None
 
     def run(self, call: Call) -> None:
         assert call.topk_ids is not None and call.topk_weights is not None
@@ -106,7 +106,7 @@ def _expert(config: MoEConfig, weights: Weights, expert: int, x: Tensor) -> Tens
 
 
 def _activate(config: MoEConfig, hidden: Tensor) -> Tensor:
-    from torch.nn.functional import gelu, silu
+    from torch.nn.functional import gelu
 
     if config.activation == "relu2":
         return hidden.relu().square()
@@ -114,5 +114,12 @@ def _activate(config: MoEConfig, hidden: Tensor) -> Tensor:
     if (limit := config.swiglu_limit) is not None:
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
     if config.activation == "swiglu":
-        return silu(gate) * up
+        return gate * (config.swiglu_alpha * gate).sigmoid() * (up + config.swiglu_beta)
+    if config.activation == "situ":
+        bounded_gate = _soft_limit(gate, config.situ_beta)
+        return bounded_gate * gate.sigmoid() * _soft_limit(up, config.situ_linear_beta)
     return gelu(gate, approximate={"geglu": "none", "geglu_tanh": "tanh"}[config.activation]) * up
+
+
+def _soft_limit(values: Tensor, limit: float | None) -> Tensor:
+    return values if limit is None else limit * (values / limit).tanh()

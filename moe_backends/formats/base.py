@@ -2,37 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from moe_backends.call import Weights
 from moe_backends.config import MoEConfig
+from moe_backends.formats.projection import Grid, Projection, projections
 from moe_backends.formats.spec import TensorSpec
 
 FP8_ACTIVATIONS_ERROR_LIMIT = 0.055
 _CHUNK_ELEMENTS = 1 << 26
-
-
-class Projection(NamedTuple):
-    """One expert's `parts` matrices of [rows, columns], stacked by rows."""
-
-    parts: int
-    rows: int
-    columns: int
-
-    def stack_shape(self, experts: int) -> tuple[int, int, int]:
-        return experts, self.parts * self.rows, self.columns
-
-
-def projections(config: MoEConfig) -> dict[str, Projection]:
-    """The checkpoint's layout: w13 is the gate's rows and then the up projection's."""
-    hidden, inner = config.hidden_size, config.intermediate_size
-    return {
-        "w13": Projection(2 if config.gated else 1, inner, hidden),
-        "w2": Projection(1, hidden, inner),
-    }
 
 
 def activation_dtype(config: MoEConfig) -> torch.dtype:
@@ -50,8 +31,12 @@ class Format(ABC):
     """Subclasses key a projection's tensors by suffix: "" for w2, "_scale" for w2_scale."""
 
     name: ClassVar[str]
-    ERROR_LIMIT: ClassVar[float]
+    ERROR_LIMIT: ClassVar[float] = 0.012
     """The `relative_error` allowed to a backend that keeps activations in 16 bits."""
+
+    @abstractmethod
+    def grid(self, config: MoEConfig, projection: Projection) -> Grid:
+        """The blocks of weights that share a scale."""
 
     @abstractmethod
     def specs(self, config: MoEConfig, projection: Projection) -> dict[str, TensorSpec]:
@@ -67,14 +52,17 @@ class Format(ABC):
     ) -> Tensor:
         """The float32 matrix that one expert's stored tensors stand for."""
 
+    def specs_with_bias(self, config: MoEConfig, projection: Projection) -> dict[str, TensorSpec]:
+        bias = TensorSpec(projection.stack_shape(config.num_experts)[:2], activation_dtype(config))
+        return self.specs(config, projection) | ({"_bias": bias} if config.bias else {})
+
     def tensors(self, config: MoEConfig) -> dict[str, TensorSpec]:
         """Every tensor that the layer stores, by its name in `Weights`."""
-        specs: dict[str, TensorSpec] = {}
-        for name, projection in projections(config).items():
-            specs |= {name + end: spec for end, spec in self.specs(config, projection).items()}
-            if config.bias:
-                shape = projection.stack_shape(config.num_experts)[:2]
-                specs[f"{name}_bias"] = TensorSpec(shape, activation_dtype(config))
+        specs = {
+            name + end: spec
+            for name, projection in projections(config).items()
+            for end, spec in self.specs_with_bias(config, projection).items()
+        }
         if config.routing.correction_bias:
             specs["correction_bias"] = TensorSpec((config.routed_experts,), torch.float32)
         if config.num_global_experts is not None:
@@ -119,11 +107,11 @@ class Format(ABC):
             values = torch.empty(len(experts), parts, rows, columns, device=device)
             values.normal_(std=columns**-0.5, generator=generator)
             # Unequal gains make a kernel that takes a neighbouring block's scale visibly wrong.
-            block = config.scale_block
-            gains = values.new_empty(len(experts), parts, rows // block + 1, columns // block + 1)
+            grid = self.grid(config, projection)
+            down, across = rows // grid.height + 1, columns // grid.width + 1
+            gains = values.new_empty(len(experts), parts * down, across)
             gains.uniform_(0.5, 1.5, generator=generator)
-            values *= spread_blocks(gains, block, projection)
-            return values.flatten(1, 2)
+            return values.flatten(1, 2).mul_(grid.spread(gains))
 
         tensors = self._build(config, device, dense)
         for name, spec in self.tensors(config).items():
@@ -164,9 +152,3 @@ class Format(ABC):
                 for end, values in self.encode(config, projection, chunk).items():
                     tensors[name + end][start : start + step] = values
         return tensors
-
-
-def spread_blocks(values: Tensor, block: int, projection: Projection) -> Tensor:
-    """From one value for each square block, in the last two dimensions, to one for each weight."""
-    by_row = values.repeat_interleave(block, dim=-2)[..., : projection.rows, :]
-    return by_row.repeat_interleave(block, dim=-1)[..., : projection.columns]

@@ -1,6 +1,8 @@
 """Reads one MoE layer's weights from a checkpoint, leaving the rest of the model alone."""
 
 import re
+from collections import defaultdict
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -8,14 +10,20 @@ from torch import Tensor
 
 from moe_backends.call import Weights
 from moe_backends.config import MoEConfig
-from moe_backends.models.description import shard
+from moe_backends.errors import UnsupportedError
+from moe_backends.formats import TensorSpec, get_format
+from moe_backends.formats.layouts import deinterleave
+from moe_backends.formats.projection import Projection, projections
+from moe_backends.models.description import Storage, read_storage, shard
 from moe_backends.models.errors import ModelError
 from moe_backends.models.files import ModelFiles
+from moe_backends.models.stored import StoredProjection
 from moe_backends.models.tensors import Tensors
 
 _DOWN_PROJECTION = re.compile(
     r"(?P<block>(?!mtp)(.*\.)?layers\.(?P<layer>\d+)\.(?!shared)\w+)\."
-    r"(experts\.0\.(down_proj|w2)|(?P<fused>experts\.down_proj|output_linear))(\.weight)?"
+    r"(experts\.0\.(down_proj|w2)|(?P<fused>experts\.down_proj|output_linear))"
+    r"(\.weight|\.weight_packed|\.qweight|_blocks)?"
 )
 _CORRECTION_BIASES = (
     "gate.e_score_correction_bias",
@@ -26,9 +34,10 @@ _CORRECTION_BIASES = (
     "expert_bias",
     "gate.bias",
 )
-_WEIGHT = (".weight", "")
-_SCALE = (".weight_scale_inv", ".weight_scale", ".scale", "_scale_inv")
-_UNQUANTIZED = (torch.bfloat16, torch.float16, torch.float32)
+_SEPARATE = {"w13": [("gate_proj", "w1"), ("up_proj", "w3")], "w2": [("down_proj", "w2")]}
+
+_Matrices = dict[tuple[str, str], list[Tensor]]
+"""By projection and suffix, the tensor of each matrix: expert by expert, the gate before up."""
 
 
 class _Block(NamedTuple):
@@ -43,30 +52,16 @@ def read_weights(
     files: ModelFiles, whole: MoEConfig, tp_size: int = 1, layer: int | None = None
 ) -> Weights:
     """Rank 0's share of a layer, by default the first, on the CPU. `whole` is unsharded."""
-    if whole.quant not in ("none", "fp8_block"):
-        raise ModelError(f"{files.name}: reading {whole.quant} weights is not supported")
+    if whole.quant == "nvfp4" or whole.zero_points:
+        raise ModelError(f"{files.name}: reading NVFP4 weights or zero points is not supported")
     tensors, part = Tensors(files), shard(whole, tp_size)
     block = _find_block(tensors, whole, layer, files.name)
-    hidden, size = whole.hidden_size, part.intermediate_size
-
-    stored = _projections(tensors, block, whole, _WEIGHT, 1)
-    expected = (torch.float8_e4m3fn,) if whole.quant == "fp8_block" else _UNQUANTIZED
-    if found := {matrix.dtype for expert in stored for matrix in expert} - set(expected):
-        raise ModelError(
-            f"{block.prefix} holds {found.pop()} weights, but config.json says that their "
-            f"format is {whole.quant}"
-        )
-    w13, w2 = _stack(stored, hidden, size)
-    if whole.quant == "none":
-        dtype = getattr(torch, whole.dtype)
-        weights = Weights(w13.to(dtype), w2.to(dtype))
-    else:
-        repeats = whole.scale_block // part.scale_block
-        scales = [
-            [s.float().repeat_interleave(repeats, 0).repeat_interleave(repeats, 1) for s in expert]
-            for expert in _projections(tensors, block, whole, _SCALE, whole.scale_block)
-        ]
-        weights = Weights(w13, w2, *_stack(scales, *_blocks(part, part.scale_block)))
+    read = _read_fused if block.fused else _read_separate
+    try:
+        stored = read(tensors, block.prefix, whole, read_storage(files))
+    except UnsupportedError as error:
+        raise ModelError(f"{block.prefix}: {error}") from error
+    weights = Weights(**_first_share(stored, whole, part))
     if whole.routing.correction_bias:
         # Models with a second set of experts for images keep the text's bias first.
         bias = tensors.first(*_bias_names(block)).float()
@@ -88,7 +83,7 @@ def _find_block(tensors: Tensors, config: MoEConfig, layer: int | None, model: s
         raise ModelError(f"{model} holds no experts under a name that is known")
     if layer is None:
         # DeepSeek V4's first layers route by token id, and have no correction bias.
-        biased = [i for i, block in blocks.items() if tensors.file_of.keys() & _bias_names(block)]
+        biased = [i for i, block in blocks.items() if tensors.holds(*_bias_names(block))]
         layer = min(biased if biased and config.routing.correction_bias else blocks)
     if layer not in blocks:
         layers = ", ".join(map(str, sorted(blocks)))
@@ -96,49 +91,84 @@ def _find_block(tensors: Tensors, config: MoEConfig, layer: int | None, model: s
     return blocks[layer]
 
 
-def _blocks(config: MoEConfig, side: int) -> tuple[int, int]:
-    """The hidden and intermediate sizes, counted in blocks."""
-    return -(-config.hidden_size // side), -(-config.intermediate_size // side)
+def _specs(config: MoEConfig, projection: Projection) -> dict[str, TensorSpec]:
+    return get_format(config.quant).specs_with_bias(config, projection)
 
 
-def _projections(
-    tensors: Tensors, block: _Block, config: MoEConfig, suffixes: tuple[str, ...], side: int
-) -> list[list[Tensor]]:
-    """Each expert's gate, up and down as [out, in]: weights, or one scale a block of `side`."""
-    hidden, size = _blocks(config, side)
-    gated = config.gated
-
-    def read(*names: str) -> Tensor:
-        return tensors.first(*(f"{block.prefix}.{n}{end}" for n in names for end in suffixes))
-
-    if block.fused:
-        w13 = read("experts.gate_up_proj", "input_linear") if gated else read("experts.up_proj")
-        w2 = read("experts.down_proj", "output_linear")
-        # Either tensor alone can be square, but not both.
-        rows = (1 + gated) * size
-        if (w13.shape[1:], w2.shape[1:]) == ((hidden, rows), (size, hidden)):
-            w13, w2 = w13.mT, w2.mT
-        experts = [[*up.chunk(1 + gated), down] for up, down in zip(w13, w2, strict=False)]
-    else:
-        names = [("gate_proj", "w1")] * gated + [("up_proj", "w3"), ("down_proj", "w2")]
-        experts = [
-            [read(*(f"experts.{expert}.{name}" for name in spellings)) for spellings in names]
-            for expert in range(config.num_experts)
-        ]
-
-    expected = [(size, hidden)] * (1 + gated) + [(hidden, size)]
-    for expert in experts:
-        found = [tuple(matrix.shape) for matrix in expert]
-        if found != expected or len(experts) != config.num_experts:
-            raise ModelError(
-                f"{block.prefix} holds {len(experts)} experts of shapes {found}, but "
-                f"config.json says {config.num_experts} of {expected}"
-            )
-    return experts
+def _read_separate(tensors: Tensors, prefix: str, config: MoEConfig, storage: Storage) -> _Matrices:
+    stored: _Matrices = defaultdict(list)
+    for name, projection in projections(config).items():
+        specs = _specs(config, projection._replace(parts=1))
+        for expert, spellings in product(
+            range(config.num_experts), _SEPARATE[name][-projection.parts :]
+        ):
+            names = [f"{prefix}.experts.{expert}.{spelling}" for spelling in spellings]
+            found = StoredProjection(tensors, names, config, storage.packing).read(specs)
+            for end, tensor in found.items():
+                stored[name, end].append(_shaped(names[0], end, tensor, specs[end].shape[1:]))
+    return stored
 
 
-def _stack(experts: list[list[Tensor]], hidden: int, size: int) -> tuple[Tensor, Tensor]:
-    """w13 and w2, of the first `size` intermediate channels."""
-    ups = [matrix[:size, :hidden] for expert in experts for matrix in expert[:-1]]
-    downs = [expert[-1][:hidden, :size] for expert in experts]
-    return torch.stack(ups).reshape(len(experts), -1, hidden), torch.stack(downs)
+def _read_fused(tensors: Tensors, prefix: str, config: MoEConfig, storage: Storage) -> _Matrices:
+    if (
+        config.quant == "fp8_block"
+        and config.gated
+        and (storage.interleaved or config.intermediate_size % config.scale_block)
+    ):
+        raise ModelError(f"{prefix} has FP8 blocks that span gate and up, which is not supported")
+    spellings = {
+        "w13": ("experts.gate_up_proj", "input_linear") if config.gated else ("experts.up_proj",),
+        "w2": ("experts.down_proj", "output_linear"),
+    }
+    names = {name: [f"{prefix}.{each}" for each in spellings[name]] for name in spellings}
+    specs = {name: _specs(config, each) for name, each in projections(config).items()}
+    found = {
+        name: StoredProjection(tensors, names[name], config, storage.packing).read(specs[name])
+        for name in names
+    }
+    # Either weight alone can be square, but not both.
+    transposed = all(found[n][""].shape[1:] == specs[n][""].shape[:0:-1] for n in names)
+
+    stored: _Matrices = {}
+    for name, projection in projections(config).items():
+        for end, tensor in found[name].items():
+            shape = specs[name][end].shape
+            if transposed and tensor.ndim == 3:
+                tensor = tensor.mT
+            if shape[1:] == (projection.parts, 1) and tensor.numel() in (1, config.num_experts):
+                # One scale may serve both gate and up, or every expert.
+                tensor = tensor.reshape(-1, 1, 1).expand(shape)
+            tensor = _shaped(names[name][0], end, tensor, shape)
+            if storage.interleaved and projection.parts == 2:
+                tensor = deinterleave(tensor)
+            stored[name, end] = [part for each in tensor for part in each.chunk(projection.parts)]
+    return stored
+
+
+def _shaped(name: str, end: str, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Tools differ in the dimensions of size 1 that they keep."""
+    if tensor.squeeze().shape != tuple(size for size in shape if size != 1):
+        raise ModelError(
+            f"{name} holds a {end[1:] or 'weight'} of {list(tensor.shape)} in our layout, but "
+            f"config.json says {list(shape)}"
+        )
+    return tensor.reshape(shape)
+
+
+def _first_share(stored: _Matrices, whole: MoEConfig, part: MoEConfig) -> dict[str, Tensor]:
+    """The stacked tensors of `part`, which has the first of `whole`'s intermediate channels."""
+    # `shard` may have made the blocks smaller.
+    down = whole.scale_block // part.scale_block
+    across = down * whole.group_size // part.group_size
+    weights = {}
+    for name, projection in projections(part).items():
+        for end, spec in _specs(part, projection._replace(parts=1)).items():
+            matrices = stored[name, end]
+            if end in ("_scale", "_zero") and across > 1:
+                matrices = [
+                    m.repeat_interleave(down, 0).repeat_interleave(across, 1) for m in matrices
+                ]
+            corner = tuple(map(slice, spec.shape[1:]))
+            stack = torch.cat([matrix[corner] for matrix in matrices])
+            weights[name + end] = stack.unflatten(0, (part.num_experts, -1))
+    return weights

@@ -2,27 +2,56 @@
 
 import math
 import warnings
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
-from moe_backends.config import MoEConfig, Routing
+from moe_backends.config import FP4_GROUP_SIZES, MoEConfig, Routing
 from moe_backends.models.errors import ModelError, one_line
-from moe_backends.models.families import FAMILY_DEFAULTS, INEXPRESSIBLE, ONE_INTERMEDIATE_SIZE
+from moe_backends.models.families import (
+    EXPERT_DTYPES,
+    FAMILY_DEFAULTS,
+    GPT_OSS_EXPERTS,
+    INEXPRESSIBLE,
+    ONE_INTERMEDIATE_SIZE,
+)
 from moe_backends.models.files import ModelFiles, read_json
 from moe_backends.models.keys import ACTIVATIONS, EXPERT_COUNT_KEYS, LayerKeys
-from moe_backends.models.quantization import Quantization, WeightFormat
+from moe_backends.models.quantization import Packing, Quantization, WeightFormat
 
 _NESTED = ("thinker_config", "llm_config", "language_config", "text_config")
 _SMALLEST_SCALE_BLOCK = 32
+_BLOCK_FIELDS = {"fp8_block": "scale_block", "int4": "group_size"}
+
+
+class Storage(NamedTuple):
+    """What config.json says of the tensors in the files, beyond the layer that they make."""
+
+    packing: Packing
+    interleaved: bool
+    """Whether gate and up rows alternate in a tensor that holds both."""
 
 
 def read_config(files: ModelFiles) -> MoEConfig:
     """The whole layer, as the checkpoint stores it."""
     entries = _language_model(files.config())
-    try:
+    with _naming(files):
         keys = _layer_keys(entries)
-        return _config(keys, _weight_format(files, entries, keys))
+        return _config(keys, _weight_format(files, entries), _family(entries) in GPT_OSS_EXPERTS)
+
+
+def read_storage(files: ModelFiles) -> Storage:
+    entries = _language_model(files.config())
+    with _naming(files):
+        return Storage(_weight_format(files, entries).packing, _family(entries) in GPT_OSS_EXPERTS)
+
+
+@contextmanager
+def _naming(files: ModelFiles) -> Iterator[None]:
+    try:
+        yield
     except ValidationError as error:
         raise ModelError(f"{files.name}: {one_line(error)}") from error
     except ModelError as error:
@@ -35,18 +64,22 @@ def shard(config: MoEConfig, tp_size: int) -> MoEConfig:
         raise ModelError(
             f"{tp_size} ranks cannot share an intermediate size of {config.intermediate_size}"
         )
-    size, block = config.intermediate_size // tp_size, int(config.scale_block)
-    if config.quant == "fp8_block" and size % block:
+    size = config.intermediate_size // tp_size
+    changes = {"intermediate_size": size}
+    if tp_size > 1 and (group := FP4_GROUP_SIZES.get(config.quant)):
+        # These groups have one size, so the first ranks take whole ones and the last gets less.
+        changes["intermediate_size"] = min(size + -size % group, config.intermediate_size)
+    if (field := _BLOCK_FIELDS.get(config.quant)) and size % getattr(config, field):
         # Like vLLM, repeat each scale over smaller blocks, none of which spans two ranks.
-        finer = math.gcd(block, size, config.hidden_size)
+        finer = math.gcd(getattr(config, field), size, config.hidden_size)
         if finer >= _SMALLEST_SCALE_BLOCK:
-            block = finer
+            changes[field] = finer
         elif tp_size > 1:
             raise ModelError(
-                f"{tp_size} ranks get an intermediate size of {size} each, which cuts the FP8 "
-                f"blocks to under {_SMALLEST_SCALE_BLOCK}: use fewer ranks"
+                f"{tp_size} ranks get an intermediate size of {size} each, which cuts the blocks "
+                f"of {config.quant} to under {_SMALLEST_SCALE_BLOCK}: use fewer ranks"
             )
-    return config.model_copy(update={"intermediate_size": size, "scale_block": block})
+    return config.model_copy(update=changes)
 
 
 def _language_model(config: dict[str, Any]) -> dict[str, Any]:
@@ -58,8 +91,12 @@ def _language_model(config: dict[str, Any]) -> dict[str, Any]:
     return entries
 
 
+def _family(entries: dict[str, Any]) -> str:
+    return str(entries.get("model_type", "")).removesuffix("_text")
+
+
 def _layer_keys(entries: dict[str, Any]) -> LayerKeys:
-    family = str(entries.get("model_type", "")).removesuffix("_text")
+    family = _family(entries)
     if family in INEXPRESSIBLE:
         raise ModelError(f"{family} uses {INEXPRESSIBLE[family]}, which is not supported")
     if not any(entries.get(key) for key in EXPERT_COUNT_KEYS):
@@ -80,22 +117,35 @@ def _layer_keys(entries: dict[str, Any]) -> LayerKeys:
     return keys.model_copy(update=FAMILY_DEFAULTS.get(family, {}) | stated)
 
 
-def _weight_format(files: ModelFiles, entries: dict[str, Any], keys: LayerKeys) -> WeightFormat:
+def _weight_format(files: ModelFiles, entries: dict[str, Any]) -> WeightFormat:
     stated = entries.get("quantization_config") or entries.get("compression_config")
-    if not stated and (path := files.find("hf_quant_config.json")):
+    if stated in (None, {}, {"quant_method": "modelopt"}) and (
+        path := files.find("hf_quant_config.json")
+    ):
         stated = read_json(path)
-    if not stated:
+    if not stated and "expert_dtype" not in entries:
         return WeightFormat("none")
     if isinstance(stated, dict):
         stated = stated.get("quantization", stated)
-    return Quantization.model_validate(stated).weight_format(keys.expert_dtype)
+    usual = EXPERT_DTYPES.get(_family(entries), "")
+    return Quantization.model_validate(stated or {}).weight_format(
+        str(entries.get("expert_dtype", usual))
+    )
 
 
-def _config(keys: LayerKeys, weights: WeightFormat) -> MoEConfig:
-    if keys.activation not in ACTIVATIONS:
-        raise ModelError(
-            f"the activation {keys.activation!r} is not supported, only {', '.join(ACTIVATIONS)}"
-        )
+def _activation(keys: LayerKeys) -> dict[str, Any]:
+    # The name alone does not say which constants it takes; the family or the file must.
+    name = "silu" if keys.activation == "swigluoai" and keys.swiglu_beta else keys.activation
+    if name not in ACTIVATIONS:
+        raise ModelError(f"the activation {name!r} is not supported, only {', '.join(ACTIVATIONS)}")
+    fields = keys.model_dump(include={"swiglu_alpha", "swiglu_beta"})
+    if name == "situ":
+        fields["situ_beta"] = keys.situ_beta or 1.0
+        fields["situ_linear_beta"] = keys.situ_linear_beta or None
+    return fields | {"activation": ACTIVATIONS[name], "swiglu_limit": keys.swiglu_limit or None}
+
+
+def _config(keys: LayerKeys, weights: WeightFormat, bias: bool) -> MoEConfig:
     grouped = keys.topk_method != "greedy"
     biased = keys.topk_method == "noaux_tc" if keys.topk_method else keys.correction_bias
     routing = Routing(
@@ -112,9 +162,9 @@ def _config(keys: LayerKeys, weights: WeightFormat) -> MoEConfig:
         hidden_size=keys.latent_size or keys.hidden_size,
         intermediate_size=keys.intermediate_size,
         dtype="float16" if keys.dtype == "float16" else "bfloat16",
-        activation=ACTIVATIONS[keys.activation],
-        swiglu_limit=keys.swiglu_limit or None,
+        bias=bias,
         router_weight_on_input=keys.router_weight_on_input,
         routing=routing,
-        **weights._asdict(),
+        **_activation(keys),
+        **weights.fields(keys.dtype),
     )

@@ -9,6 +9,7 @@ _RENORMALIZED: _Defaults = {"renormalize": True}
 _PLAIN: _Defaults = {"renormalize": False}
 _BIASED_SIGMOID: _Defaults = {"scoring": "sigmoid", "correction_bias": True}
 _DEEPSEEK_V3 = _BIASED_SIGMOID | {"num_groups": 8, "top_groups": 4, "scale": 2.5}
+_GPT_OSS_SWIGLU: _Defaults = {"swiglu_alpha": 1.702, "swiglu_beta": 1.0, "swiglu_limit": 7.0}
 
 FAMILY_DEFAULTS: dict[str, _Defaults] = {
     "afmoe": _BIASED_SIGMOID,
@@ -20,7 +21,6 @@ FAMILY_DEFAULTS: dict[str, _Defaults] = {
         "correction_bias": True,
         "scale": 1.5,
         "swiglu_limit": 10.0,
-        "expert_dtype": "fp4",
     },
     "dots1": _BIASED_SIGMOID | _PLAIN,
     "ernie4_5_moe": {"correction_bias": True},
@@ -30,6 +30,7 @@ FAMILY_DEFAULTS: dict[str, _Defaults] = {
     "glm4_moe_lite": _BIASED_SIGMOID | {"scale": 1.8},
     "glm4v_moe": _BIASED_SIGMOID,
     "glm_moe_dsa": _BIASED_SIGMOID | {"scale": 2.5},
+    "gpt_oss": _GPT_OSS_SWIGLU,
     "granitemoe": _RENORMALIZED,
     "granitemoehybrid": _RENORMALIZED,
     "granitemoeshared": _RENORMALIZED,
@@ -43,6 +44,7 @@ FAMILY_DEFAULTS: dict[str, _Defaults] = {
     "mimo_v2_flash": _BIASED_SIGMOID,
     "minimax": _RENORMALIZED,
     "minimax_m2": _BIASED_SIGMOID,
+    "minimax_m3_vl": _BIASED_SIGMOID | _GPT_OSS_SWIGLU | {"scale": 2.0},
     "mixtral": _RENORMALIZED,
     "nemotron_h": _BIASED_SIGMOID | {"activation": "relu2"},
     "olmoe": _PLAIN,
@@ -57,6 +59,7 @@ FAMILY_DEFAULTS: dict[str, _Defaults] = {
 # In the other families, `intermediate_size` is that of the dense layers.
 ONE_INTERMEDIATE_SIZE = {
     "flex_olmo",
+    "gpt_oss",
     "granitemoe",
     "granitemoehybrid",
     "granitemoeshared",
@@ -65,14 +68,19 @@ ONE_INTERMEDIATE_SIZE = {
     "llama4",
     "minimax",
     "minimax_m2",
+    "minimax_m3_vl",
     "mixtral",
     "olmoe",
 }
 
+# The experts' format in a quantized checkpoint that does not state `expert_dtype`.
+EXPERT_DTYPES = {"deepseek_v4": "fp4"}
+
+# Their experts have biases, and gate and up rows alternate in the tensor that holds both.
+GPT_OSS_EXPERTS = {"gpt_oss"}
+
 # These files look ordinary, so reading them by their keys would give a wrong layer.
 INEXPRESSIBLE = {
-    "gpt_oss": "a clamped SwiGLU with biases, a steeper gate (alpha 1.702) and an offset of 1",
     "longcat_flash": "experts that return their input",
-    "minimax_m3_vl": "a clamped SwiGLU with a steeper gate and an offset of 1",
     "phimoe": "the sparse mixer for routing",
 }

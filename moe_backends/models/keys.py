@@ -11,7 +11,7 @@ from pydantic import (
     NonNegativeFloat,
 )
 
-from moe_backends.config import Activation, Scoring
+from moe_backends.config import Activation, FloatType, Scoring
 
 EXPERT_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 ACTIVATIONS: dict[str, Activation] = {
@@ -21,6 +21,7 @@ ACTIVATIONS: dict[str, Activation] = {
     "gelu_new": "geglu_tanh",
     "gelu_pytorch_tanh": "geglu_tanh",
     "relu2": "relu2",
+    "situ": "situ",
 }
 
 
@@ -30,7 +31,7 @@ def _same_in_every_layer(value: object) -> object:
     return value
 
 
-def _spelt(*keys: str, default: object = ...) -> Any:
+def spelt(*keys: str, default: object = ...) -> Any:
     """A field read from the first of these keys that the file has."""
     return Field(default, validation_alias=AliasChoices(*keys))
 
@@ -41,8 +42,8 @@ Size = Annotated[int, Field(gt=0, le=2**18), BeforeValidator(_same_in_every_laye
 
 
 class LayerKeys(BaseModel):
-    num_experts: Count = _spelt(*EXPERT_COUNT_KEYS)
-    top_k: Count = _spelt(
+    num_experts: Count = spelt(*EXPERT_COUNT_KEYS)
+    top_k: Count = spelt(
         "num_experts_per_tok",
         "num_experts_per_token",
         "experts_per_token",
@@ -52,20 +53,21 @@ class LayerKeys(BaseModel):
         "moe_k",
     )
     hidden_size: Size
-    latent_size: Size | None = _spelt("moe_latent_size", "routed_expert_hidden_size", default=None)
+    latent_size: Size | None = spelt("moe_latent_size", "routed_expert_hidden_size", default=None)
     """Where experts work on a projection of the hidden state."""
-    intermediate_size: Size = _spelt(
+    intermediate_size: Size = spelt(
         "moe_intermediate_size", "expert_intermediate_size", "intermediate_size"
     )
-    dtype: Literal["bfloat16", "float16", "float32"] = _spelt(
-        "dtype", "torch_dtype", default="bfloat16"
-    )
-    expert_dtype: str | None = None
-    activation: str = _spelt("mlp_hidden_act", "hidden_activation", "hidden_act", default="silu")
+    dtype: FloatType = spelt("dtype", "torch_dtype", default="bfloat16")
+    activation: str = spelt("mlp_hidden_act", "hidden_activation", "hidden_act", default="silu")
     swiglu_limit: NonNegativeFloat = 0.0
-    router_weight_on_input: bool = _spelt("moe_apply_router_weight_on_input", default=False)
+    swiglu_alpha: FiniteFloat = 1.0
+    swiglu_beta: FiniteFloat = 0.0
+    situ_beta: NonNegativeFloat = spelt("activation_situ_beta", default=0.0)
+    situ_linear_beta: NonNegativeFloat = spelt("activation_situ_linear_beta", default=0.0)
+    router_weight_on_input: bool = spelt("moe_apply_router_weight_on_input", default=False)
 
-    scoring: Scoring = _spelt(
+    scoring: Scoring = spelt(
         "scoring_func",
         "score_func",
         "score_function",
@@ -73,10 +75,10 @@ class LayerKeys(BaseModel):
         "moe_router_activation_func",
         default="softmax",
     )
-    renormalize: bool = _spelt(
+    renormalize: bool = spelt(
         "norm_topk_prob", "moe_renormalize", "norm_expert_weight", "route_norm", default=True
     )
-    correction_bias: bool = _spelt(
+    correction_bias: bool = spelt(
         "use_routing_bias",
         "use_expert_bias",
         "use_moe_router_bias",
@@ -84,9 +86,9 @@ class LayerKeys(BaseModel):
         default=False,
     )
     topk_method: Literal["greedy", "group_limited_greedy", "noaux_tc"] | None = None
-    num_groups: Count = _spelt("n_group", "num_expert_group", default=1)
-    top_groups: Count = _spelt("topk_group", default=1)
-    scale: FiniteFloat = _spelt(
+    num_groups: Count = spelt("n_group", "num_expert_group", default=1)
+    top_groups: Count = spelt("topk_group", default=1)
+    scale: FiniteFloat = spelt(
         "routed_scaling_factor",
         "router_scaling_factor",
         "moe_router_scaling_factor",

@@ -20,6 +20,9 @@ class Tensors:
         else:
             self.file_of = dict.fromkeys(self._open(_SINGLE_FILE).keys(), _SINGLE_FILE)
 
+    def holds(self, *names: str) -> bool:
+        return any(name in self.file_of for name in names)
+
     def first(self, *names: str) -> Tensor:
         """The tensor under the first of its possible names that the checkpoint has."""
         for name in names:

@@ -8,6 +8,7 @@ import torch
 from moe_backends import MoEConfig, Weights
 from moe_backends.backends import reference
 from moe_backends.formats import FORMATS, get_format, relative_error
+from tests.support.case import fill_with_nan
 
 OPTIONS = [
     {},
@@ -65,7 +66,7 @@ def test_every_option(options, quant, capturing, monkeypatch):
     weights = Weights(**get_format(quant).random(config, "cpu"))
     x, shares = torch.randn(20, 40), torch.rand(20, 3)
     ids = torch.randint(-2, config.routed_experts + 2, (20, 3))
-    weights.w2[0] = torch.nan
+    fill_with_nan(weights, 0)
     ids[ids == (0 if weights.expert_map is None else weights.expert_map.tolist().index(0))] = -1
 
     result = reference.exact(config, weights, x, ids, shares)

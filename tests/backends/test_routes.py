@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from moe_backends.formats import relative_error
+from tests.support.case import fill_with_nan
 from tests.support.shapes import ORDINARY_SHAPES, on
 
 TOKENS = (1, 7, 32, 150, 1100)
@@ -48,9 +49,8 @@ def test_an_expert_twice_in_a_row_counts_twice(case):
 @on("common", "all_of_32")
 def test_every_slot_on_one_expert_beside_nan_experts(case):
     expert = case.config.num_experts - 3
-    for tensor in case.layer.buffers():
-        kept = tensor[expert].clone()
-        tensor.fill_(torch.nan)[expert] = kept
+    for others in slice(expert), slice(expert + 1, None):
+        fill_with_nan(case.weights, others)
 
     def one_slot(tokens):
         x, ids, shares = case.inputs(tokens)

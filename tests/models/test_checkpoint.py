@@ -1,21 +1,9 @@
-import json
-
 import pytest
 import torch
-from safetensors.torch import save_file
 
-from moe_backends.models.checkpoint import read_weights
-from moe_backends.models.description import read_config
 from moe_backends.models.errors import ModelError
-from moe_backends.models.files import ModelFiles
+from tests.support.checkpoints import EXPERTS, HIDDEN, SIZE, read, save
 
-EXPERTS, HIDDEN, SIZE = 3, 256, 128
-CONFIG = {
-    "num_experts": EXPERTS,
-    "num_experts_per_tok": 2,
-    "hidden_size": HIDDEN,
-    "moe_intermediate_size": SIZE,
-}
 BLOCK_FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
 
 
@@ -43,27 +31,6 @@ LAYOUTS = {
 def random_weights(dtype=torch.bfloat16, size=SIZE):
     w13, w2 = torch.randn(EXPERTS, 2 * size, HIDDEN), torch.randn(EXPERTS, HIDDEN, size)
     return w13.to(dtype), w2.to(dtype)
-
-
-def save(folder, layers, **entries):
-    """One file a layer, with an index if there are several."""
-    (folder / "config.json").write_text(json.dumps(CONFIG | entries))
-    file_of = {}
-    for layer, tensors in layers.items():
-        filename = f"part-{layer}.safetensors" if len(layers) > 1 else "model.safetensors"
-        named = {
-            f"model.layers.{layer}.mlp.{name}": tensor.contiguous().clone()
-            for name, tensor in tensors.items()
-        }
-        save_file(named, folder / filename)
-        file_of |= dict.fromkeys(named, filename)
-    if len(layers) > 1:
-        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": file_of}))
-
-
-def read(model, **options):
-    files = ModelFiles(model)
-    return read_weights(files, read_config(files), **options)
 
 
 @pytest.mark.parametrize("size", [HIDDEN // 2, HIDDEN], ids=["square w13", "square w2"])
@@ -105,6 +72,16 @@ def test_an_fp8_shard_means_the_same_numbers(tmp_path, layout, suffix, tp_size):
     assert torch.equal(dequantize(part.w2, part.w2_scale), dequantize(w2, scales[1])[..., :size])
 
 
+@pytest.mark.parametrize("count", [1, EXPERTS])
+def test_one_fused_fp8_scale_serves_gate_and_up(tmp_path, count):
+    scales = torch.rand(2, count)
+    tensors = fused(*random_weights(torch.float8_e4m3fn)) | fused(*scales, "_weight_scale")
+    save(tmp_path, {0: tensors}, quantization_config={"quant_algo": "FP8"})
+    weights = read(tmp_path)
+    assert torch.equal(weights.w13_scale, scales[0, :, None, None].expand(EXPERTS, 2, 1))
+    assert torch.equal(weights.w2_scale, scales[1, :, None, None].expand(EXPERTS, 1, 1))
+
+
 def test_only_the_files_of_the_layer_are_downloaded(tmp_path, monkeypatch):
     hub = pytest.importorskip("huggingface_hub")
     downloaded = set()
@@ -130,11 +107,12 @@ def test_only_the_files_of_the_layer_are_downloaded(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("entries", "message"),
     [
-        ({"hidden_size": 128}, r"config\.json says 3 of \[\(128, 128\)"),
-        ({"num_experts": 4}, "holds 3 experts"),
+        ({"hidden_size": 128}, r"config\.json says \[3, 256, 128\]"),
+        ({"num_experts": 4}, r"holds a weight of \[3, 256, 256\]"),
         (BLOCK_FP8, "holds torch.bfloat16 weights"),
         ({"topk_method": "noaux_tc"}, "no tensor named .*e_score_correction_bias"),
-        ({"quantization_config": {"quant_method": "mxfp4"}}, "mxfp4 weights is not supported"),
+        ({"quantization_config": {"quant_method": "mxfp4"}}, "their format is mxfp4"),
+        (BLOCK_FP8 | {"moe_intermediate_size": 96}, "blocks that span gate and up"),
     ],
 )
 def test_weights_that_disagree_with_the_config(tmp_path, entries, message):

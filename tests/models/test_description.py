@@ -102,6 +102,25 @@ def test_options_of_the_experts_are_kept(read):
     assert read(model_type="nemotron_h", moe_latent_size=64).hidden_size == 64
 
 
+def test_constants_of_the_activation_are_read(read):
+    def constants(config):
+        return config.model_dump(
+            exclude_defaults=True, exclude=PLAIN.model_fields_set | {"routing"}
+        )
+
+    gpt_oss = {"swiglu_alpha": 1.702, "swiglu_beta": 1, "swiglu_limit": 7}
+    assert constants(read(model_type="gpt_oss", hidden_act="silu")) == gpt_oss | {"bias": True}
+    assert constants(read(model_type="minimax_m3_vl_text", hidden_act="swigluoai")) == gpt_oss
+    kimi = {
+        "model_type": "kimi_linear",
+        "activation_situ_beta": 4,
+        "activation_situ_linear_beta": 25,
+    }
+    situ = {"activation": "situ", "situ_beta": 4, "situ_linear_beta": 25}
+    assert constants(read(**kimi, hidden_act="situ")) == situ
+    assert constants(read(**kimi, hidden_act="silu")) == {}
+
+
 def test_an_unknown_family_is_read_with_a_warning(read):
     with pytest.warns(UserWarning, match="model type brand_new is not known"):
         assert read(model_type="brand_new") == PLAIN
@@ -110,6 +129,13 @@ def test_an_unknown_family_is_read_with_a_warning(read):
 FP8_CHANNELS = {"type": "float", "num_bits": 8, "strategy": "channel"}
 FP8_BLOCKS = FP8_CHANNELS | {"strategy": "block", "block_structure": [128, 128]}
 INT4_GROUPS = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 32}
+GPTQ = {"quant_method": "gptq", "bits": 4}
+AWQ = {"quant_method": "awq", "w_bit": 4, "q_group_size": 64}
+
+
+def mixed(**algorithms):
+    layers = {f"model.layers.0.{name}": {"quant_algo": each} for name, each in algorithms.items()}
+    return {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
 
 
 @pytest.mark.parametrize(
@@ -120,7 +146,16 @@ INT4_GROUPS = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 
         (BLOCK_FP8 | {"store_dtype": "mxfp4"}, "mxfp4"),
         ({"quant_method": "mxfp4"}, "mxfp4"),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "nvfp4"),
-        ({"quant_method": "gptq", "bits": 4}, "int4"),
+        ({"quant_algo": "FP8_PB_WO", "group_size": None}, "fp8_block"),
+        (mixed(experts="W4A16_NVFP4", shared_experts="FP8"), "nvfp4"),
+        (mixed(self_attn="FP8"), "none"),
+        (GPTQ | {"dynamic": {"-:.*shared_expert.*": {}}}, "int4"),
+        (GPTQ | {"dynamic": {"-:.*experts.*": {}}}, "none"),
+        (BLOCK_FP8 | {"ignored_layers": ["model.layers.0.mlp.experts"]}, "fp8_block"),
+        ({"quant_algo": "NVFP4", "exclude_modules": ["*.mlp.experts*"]}, "none"),
+        (compressed(("Linear", INT4_GROUPS | {"actorder": "static"})), "int4"),
+        (compressed(("Linear", INT4_GROUPS)) | {"ignore": ["re:.*shared_experts.*"]}, "int4"),
+        (compressed(("Linear", INT4_GROUPS)) | {"ignore": ["re:.*mlp.experts.*"]}, "none"),
         (compressed(("Linear", FP8_CHANNELS)), "fp8_channel"),
         (compressed(("Linear", FP8_BLOCKS)), "fp8_block"),
         (compressed(("Linear", FP8_BLOCKS), ("re:.*experts.*", INT4_GROUPS)), "int4"),
@@ -136,9 +171,67 @@ def test_experts_can_differ_in_format_from_the_rest(read, stated, quant):
     assert config.quant == quant
 
 
+def test_expert_dtype_counts_alone_but_not_after_another_tool(read):
+    assert read(expert_dtype="fp4").quant == "mxfp4"
+    assert read(model_type="deepseek_v4").quant == "none"
+    assert (
+        read(model_type="deepseek_v4", expert_dtype="fp4", quantization_config=AWQ).quant == "int4"
+    )
+
+
+@pytest.mark.parametrize(
+    ("stated", "dtype", "expected"),
+    [
+        (GPTQ, "float16", (128, False, None)),
+        (GPTQ | {"sym": False, "group_size": 32}, "bfloat16", (32, True, "float16")),
+        (AWQ, "float32", (64, True, "float16")),
+        (compressed(("Linear", INT4_GROUPS | {"symmetric": False})), "bfloat16", (32, True, None)),
+        (compressed(("Linear", INT4_GROUPS)), "float32", (32, False, "float32")),
+    ],
+)
+def test_int4_options(read, stated, dtype, expected):
+    config = read(quantization_config=stated, dtype=dtype)
+    assert (config.group_size, config.zero_points, config.scale_dtype) == expected
+
+
+@pytest.mark.parametrize(
+    ("stated", "message"),
+    [
+        (GPTQ | {"desc_act": True}, "activation order"),
+        (GPTQ | {"group_size": -1}, "groups of a whole row"),
+        (GPTQ | {"checkpoint_format": "marlin"}, "packed for marlin"),
+        (GPTQ | {"dynamic": {"+:.*": {"bits": 8}}}, "`dynamic` rules"),
+        (GPTQ | {"dynamic": {"-:experts(": {}}}, "no regular expression"),
+        (AWQ | {"version": "gemv"}, "packed for gemv"),
+        (AWQ | {"zero_point": False}, "without zero points"),
+        ({"quant_algo": "NVFP4", "group_size": 32}, "groups of 32"),
+        ({"quant_algo": "NVFP4", "weight_scale_encoding": "csf"}, "scale encoding csf"),
+        ({"quant_algo": "NVFP4_AWQ"}, "'nvfp4_awq' is not supported"),
+        (mixed(**{"a.experts": "FP8", "b.experts": "NVFP4"}), "a mix of fp8_tensor and nvfp4"),
+        (compressed(("Linear", INT4_GROUPS | {"actorder": "group"})), "activation order"),
+        (compressed(("Linear", INT4_GROUPS | {"group_size": 16})), "groups of 16"),
+        (compressed(("Linear", FP8_CHANNELS | {"symmetric": False})), "with zero points"),
+        (
+            compressed(("Linear", INT4_GROUPS))
+            | {"transform_config": {"config_groups": {"R4": {"apply": [{"location": "input"}]}}}},
+            "at run time",
+        ),
+    ],
+)
+def test_a_variant_that_would_be_misread_is_refused(read, stated, message):
+    with pytest.raises(ModelError, match=message):
+        read(quantization_config=stated)
+
+
+@pytest.mark.parametrize(("tp_size", "size"), [(1, 2880), (2, 1440), (4, 736), (8, 384)])
+def test_the_first_rank_takes_whole_fp4_groups(tp_size, size):
+    assert MoEConfig.from_pretrained("gpt-oss-120b", tp_size).intermediate_size == size
+
+
 def test_the_format_can_stand_in_its_own_file(read, tmp_path):
     (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
     assert read().quant == "fp8_tensor"
+    assert read(quantization_config={"quant_method": "modelopt"}).quant == "fp8_tensor"
 
 
 @pytest.mark.parametrize(
@@ -166,12 +259,15 @@ def test_a_split_fp8_block_becomes_smaller_blocks(read, tp_size, size, block):
         ({"num_experts_per_tok": 17}, "top_k 17 is above the 16 experts"),
         ({"scoring_func": "tanh"}, "scoring_func is 'tanh'.*sigmoid"),
         ({"hidden_act": "mish"}, "activation 'mish' is not supported"),
-        ({"model_type": "gpt_oss", "hidden_act": "silu"}, "clamped SwiGLU with biases"),
+        ({"hidden_act": "swigluoai"}, "activation 'swigluoai' is not supported"),
+        ({"hidden_act": "gelu", "swiglu_alpha": 2}, "swiglu_alpha needs the activation swiglu"),
+        ({"model_type": "phimoe"}, "sparse mixer"),
         ({"quantization_config": "fp8"}, "valid dictionary"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "'bitsandbytes' is not supp"),
         ({"quantization_config": {"quant_method": "gptq", "bits": 8}}, "8 bits is not supported"),
         ({"quantization_config": BLOCK_FP8 | {"weight_block_size": [1, 32]}}, r"\(1, 32\)"),
         ({"quantization_config": compressed(("a", FP8_BLOCKS), ("b", INT4_GROUPS))}, "a mix of"),
+        ({"tp_size": 8, "quantization_config": GPTQ}, "blocks of int4 to under 32"),
         ({"tp_size": 5}, "5 ranks cannot share"),
         ({"tp_size": 0}, "0 ranks cannot share"),
         ({"tp_size": 8, "quantization_config": BLOCK_FP8}, "use fewer ranks"),

@@ -106,6 +106,13 @@ class Case:
         yield self.layer.forward_logits, self.logit_inputs(tokens)
 
 
+def fill_with_nan(weights, experts):
+    """Four-bit codes have no NaN, but 0xFF is one in every type of scale."""
+    for tensor in weights.w13, weights.w2, weights.w13_scale, weights.w2_scale:
+        if tensor is not None:
+            tensor.view(torch.uint8)[experts] = 0xFF
+
+
 def captured(function, *examples):
     """`function` as a CUDA graph that copies its arguments in. The CPU just calls it again."""
     inputs = [tensor.clone() for tensor in examples]

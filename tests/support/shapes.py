@@ -8,6 +8,7 @@ from typing import NamedTuple
 import pytest
 
 from moe_backends import MoEConfig, Routing
+from moe_backends.formats import FORMATS
 
 
 def _shape(experts, top_k, hidden, intermediate, routing=None, **options):
@@ -54,7 +55,7 @@ GROUPED = [
     Target("deepgemm", "fp8_block"),
 ]
 DENSE = [Target("densegemm", "none"), Target("densegemm", "fp8_block")]
-CPU = [Target("reference", "none", "cpu"), Target("reference", "fp8_block", "cpu")]
+CPU = [Target("reference", quant, "cpu") for quant in FORMATS]
 GPU_REFERENCE = [Target("reference", "fp8_block")]
 TARGETS = GROUPED + DENSE + CPU
 
