@@ -21,6 +21,10 @@ class Weights(NamedTuple):
     """float32 [routed_experts], where `routing.correction_bias` is set."""
     expert_map: Tensor | None = None
     """int32 [routed_experts]: each expert's index in `w13`, or -1 where another rank has it."""
+    w13_zero: Tensor | None = None
+    w2_zero: Tensor | None = None
+    w13_global_scale: Tensor | None = None
+    w2_global_scale: Tensor | None = None
 
 
 class Call(NamedTuple):

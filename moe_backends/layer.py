@@ -47,13 +47,28 @@ class MoE(torch.nn.Module):
         w2_bias: Tensor | None = None,
         correction_bias: Tensor | None = None,
         expert_map: Tensor | None = None,
+        w13_zero: Tensor | None = None,
+        w2_zero: Tensor | None = None,
+        w13_global_scale: Tensor | None = None,
+        w2_global_scale: Tensor | None = None,
     ) -> None:
         """Copy weights from any device, in place, so that captured graphs see the new values.
 
         If a tensor is refused, the layer stays as it was.
         """
         given = Weights(
-            w13, w2, w13_scale, w2_scale, w13_bias, w2_bias, correction_bias, expert_map
+            w13,
+            w2,
+            w13_scale,
+            w2_scale,
+            w13_bias,
+            w2_bias,
+            correction_bias,
+            expert_map,
+            w13_zero,
+            w2_zero,
+            w13_global_scale,
+            w2_global_scale,
         )
         self._check(given)
         for name, stored in self.named_buffers():

@@ -9,7 +9,9 @@ from platformdirs import user_cache_path
 from pydantic import BeforeValidator, Field
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-FastPath = Literal["fused_routing", "dependent_launch", "densegemm", "small_tiles"]
+FastPath = Literal[
+    "fused_routing", "dependent_launch", "densegemm", "small_tiles", "resident_combine"
+]
 
 OVERRIDE_VARIABLE = "MOEB_OVERRIDE"
 """Carries `use_backend` to child processes. Unlike `Settings`, it changes at run time."""

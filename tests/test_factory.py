@@ -91,9 +91,7 @@ def test_a_format_that_nothing_runs_is_an_error_with_every_reason(install):
 
 
 def test_the_reference_runs_every_format():
-    assert (
-        set(FORMATS) == set(get_args(QuantMode)) - {"nvfp4"} == ReferenceMoE.SUPPORTED_QUANT_MODES
-    )
+    assert set(FORMATS) == set(get_args(QuantMode)) == ReferenceMoE.SUPPORTED_QUANT_MODES
 
 
 @pytest.mark.parametrize("quant", ["none", "fp8_block"])
@@ -122,6 +120,7 @@ def test_an_unlisted_sm_gets_the_reference_and_a_warning(sm):
         ({"swiglu_beta": 1}, "beta"),
         ({"activation": "situ"}, "situ"),
         ({"quant": "int4", "group_size": 128}, "group size of 128"),
+        ({"quant": "int4", "zero_points": True}, "zero point"),
         ({"quant": "int4", "scale_dtype": "float16"}, "float16 scale in a bfloat16 layer"),
         ({"bias": True}, "bias"),
         ({"activation": "relu2"}, "relu2"),

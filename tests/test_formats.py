@@ -35,7 +35,9 @@ def test_gate_and_up_each_start_a_row_of_blocks():
         ({"quant": "fp8_channel"}, 2**-5),
         ({"quant": "fp8_tensor"}, 2**-5),
         ({"quant": "mxfp4"}, 0.125),
+        ({"quant": "nvfp4"}, 0.1),
         ({"quant": "int4"}, 0.1),
+        ({"quant": "int4", "group_size": 64, "zero_points": True, "scale_dtype": "float32"}, 0.1),
     ],
     ids=str,
 )
@@ -60,7 +62,9 @@ def test_quantize_round_trip_in_several_chunks(options, rounding, monkeypatch):
         ({"quant": "fp8_channel"}, 80, {"w13_scale": (96, 1)}),
         ({"quant": "fp8_tensor"}, 80, {"w13_scale": (2, 1)}),
         ({"quant": "mxfp4"}, 40, {"w13_scale": (96, 3)}),
+        ({"quant": "nvfp4"}, 40, {"w13_scale": (96, 5), "w13_global_scale": (2, 1)}),
         ({"quant": "int4", "group_size": 64}, 40, {"w13_scale": (96, 2)}),
+        ({"quant": "int4", "zero_points": True}, 40, {"w13_scale": (96, 3), "w13_zero": (96, 3)}),
     ],
     ids=str,
 )

@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
+from itertools import accumulate
 
 import torch
 
@@ -39,8 +40,9 @@ class CompiledBackend(Backend):
         self._limits = list(plans)
         self._plans = [replace(plan, dependent_launch=overlaps) for plan in plans.values()]
         self._functions: list[Callable[..., None] | None] = [None] * len(plans)
-        self._fixed_scratch = max(plan.scratch.fixed for plan in self._plans)
-        self._scratch_per_token = max(plan.scratch.per_token for plan in self._plans)
+        # Each plan gets at least what the earlier ones did, so scratch never falls with tokens.
+        most = [plan.scratch.size(limit) for limit, plan in plans.items()]
+        self._least_scratch = list(accumulate(most, max, initial=0))
         self._max_tokens = _MAX_SLOTS // config.top_k
 
     @classmethod
@@ -71,7 +73,8 @@ class CompiledBackend(Backend):
     def scratch_bytes(self, tokens: int) -> int:
         if tokens > self._max_tokens:
             raise ValueError(f"x has {tokens} tokens, expected at most {self._max_tokens}")
-        return self._fixed_scratch + self._scratch_per_token * tokens
+        index = bisect_left(self._limits, tokens)
+        return max(self._plans[index].scratch.size(tokens), self._least_scratch[index])
 
     def run(self, call: Call) -> None:
         x, out, weights, scratch, routes, route_weights, logits, padding = call
@@ -83,7 +86,7 @@ class CompiledBackend(Backend):
             assert logits is not None
             # The router reads logits 16 bytes at a time.
             routes = logits.clone() if logits.data_ptr() % 16 else logits
-        w13, w2, w13_scale, w2_scale, _, _, correction_bias, expert_map = weights
+        w13, w2, w13_scale, w2_scale, _, _, correction_bias, expert_map = weights[:8]
         # `Arguments`, spelled out as a plain tuple since this path counts microseconds.
         arguments = (
             tokens,

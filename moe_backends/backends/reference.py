@@ -19,12 +19,12 @@ _ROWS_AT_ONCE = 8192
 class ReferenceMoE(Backend):
     name = "reference"
     SUPPORTED_SMS = None
-    SUPPORTED_QUANT_MODES = frozenset(get_args(QuantMode)) - {"nvfp4"}
+    SUPPORTED_QUANT_MODES = frozenset(get_args(QuantMode))
     PRIORITY = LAST_RESORT
 
     @classmethod
     def unsupported(cls, config: MoEConfig, sm: int | None) -> str | None:
-        return "a zero point is not implemented" if config.zero_points else None
+        return None
 
     def run(self, call: Call) -> None:
         assert call.topk_ids is not None and call.topk_weights is not None

@@ -8,13 +8,14 @@ from moe_backends.formats.fp8_tensor import Fp8Tensor
 from moe_backends.formats.int4 import Int4
 from moe_backends.formats.mxfp4 import Mxfp4
 from moe_backends.formats.none import Unquantized
+from moe_backends.formats.nvfp4 import Nvfp4
 from moe_backends.formats.spec import TensorSpec
 
 __all__ = ["FORMATS", "Format", "TensorSpec", "activation_dtype", "get_format", "relative_error"]
 
 FORMATS: dict[str, Format] = {
     each.name: each
-    for each in (Unquantized(), Fp8Block(), Fp8Channel(), Fp8Tensor(), Mxfp4(), Int4())
+    for each in (Unquantized(), Fp8Block(), Fp8Channel(), Fp8Tensor(), Mxfp4(), Nvfp4(), Int4())
 }
 
 

@@ -32,6 +32,8 @@ class Arguments(NamedTuple):
     w2_scale: Any
     correction_bias: Any
     expert_map: Any
+    band: Any = None
+    """Not the caller's: which range of the output's columns a launch computes."""
 
 
 NUMBERS = 3

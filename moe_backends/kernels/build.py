@@ -1,22 +1,72 @@
 """The kernels that a plan stands for, compiled."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+from cutlass import Int64
+
+from moe_backends.kernels.arguments import Arguments, Routes
 from moe_backends.kernels.dense import Dense
+from moe_backends.kernels.dsl import larger, loop, parts, select, smaller
 from moe_backends.kernels.grouped.combine import Combine
 from moe_backends.kernels.grouped.gemm import Gemm
+from moe_backends.kernels.grouped.resident import ResidentDown
 from moe_backends.kernels.grouped.route import Route
 from moe_backends.kernels.grouped.sort import Sort
-from moe_backends.kernels.launch import Kernel, compile_kernels
-from moe_backends.kernels.plan import DensePlan, Plan
+from moe_backends.kernels.launch import Kernel, compile_layer
+from moe_backends.kernels.plan import DensePlan, GroupedPlan, Plan, ResidentGemm
+from moe_backends.kernels.routing import has_logits
+
+_BATCH_MULTIPLE = 8
+"""Of tokens, which keeps every batch's logits aligned."""
 
 
 def kernels(plan: Plan) -> list[Kernel]:
-    """In the order of their launches."""
+    """In the order of their launches. The last two run once for each band."""
     if isinstance(plan, DensePlan):
         return [Dense(plan, gated=True), Dense(plan, gated=False)]
-    return [Route(plan), Sort(plan), Gemm(plan, plan.up), Gemm(plan, plan.down), Combine(plan)]
+    first: list[Kernel] = [Route(plan), Sort(plan), Gemm(plan, plan.up)]
+    if isinstance(down := plan.down, ResidentGemm):
+        return [*first, ResidentDown(plan, down)]
+    return [*first, Gemm(plan, down), Combine(plan, down)]
 
 
 def build(plan: Plan, sm: int) -> Any:
-    return compile_kernels(kernels(plan), sm)
+    launches = kernels(plan)
+    bands = plan.bands if isinstance(plan, GroupedPlan) else 1
+
+    def launch_all(whole: Arguments, stream: Any) -> None:
+        with _each_batch(plan, whole) as args:
+            for kernel in launches[:-2]:
+                kernel.launch(args, stream)
+            with loop(0, bands) as band:
+                for kernel in launches[-2:]:
+                    kernel.launch(args._replace(band=band), stream)
+
+    return compile_layer(launch_all, sm)
+
+
+@contextmanager
+def _each_batch(plan: Plan, args: Arguments) -> Iterator[Arguments]:
+    """A loop on the host over equal parts of a call whose rows would not all be resident."""
+    if isinstance(plan, DensePlan) or not isinstance(down := plan.down, ResidentGemm):
+        yield args
+        return
+    config, kind = plan.config, args.routes_kind
+    most = larger(down.most_tokens(args.multiprocessors), _BATCH_MULTIPLE)
+    size = parts(args.tokens, parts(args.tokens, most) * _BATCH_MULTIPLE) * _BATCH_MULTIPLE
+    ids = select(kind == int(Routes.IDS_64), 8, 4) * config.top_k
+    logits = select(kind == int(Routes.LOGITS_FLOAT32), 4, 2) * config.routed_experts
+    pitches = {
+        "x": 2 * config.hidden_size,
+        "out": 2 * config.hidden_size,
+        "routes": select(has_logits(args), logits, ids),
+        "route_weights": 4 * config.top_k,
+        "padding": select(args.padding != 0, 1, 0),
+    }
+    with loop(0, args.tokens, size) as first:
+        moved = {
+            name: getattr(args, name) + Int64(first) * pitch for name, pitch in pitches.items()
+        }
+        yield args._replace(tokens=smaller(size, args.tokens - first), **moved)

@@ -31,6 +31,7 @@ from moe_backends.kernels.memory import (
     load_matrices,
     load_spread,
     load_words,
+    piece_of_row,
     shared_base,
     store,
     store_spread,
@@ -68,12 +69,11 @@ class Step(NamedTuple):
     depth: Value
 
 
-class Dense(Kernel):
+class Dense(Kernel[DensePlan]):
     blocks_per_sm = 2
 
     def __init__(self, plan: DensePlan, gated: bool) -> None:
         super().__init__(plan)
-        self.plan = plan
         self.projection = projection = Projection(plan.config, gated)
         self.name = f"dense_{projection.name}"
         self.threads = plan.warps * WARP
@@ -89,7 +89,7 @@ class Dense(Kernel):
         slots = plan.warps * plan.stages
         self.shared = Layout(
             weights=slots * _ROWS * STEP_BYTES,
-            tokens=slots * plan.tokens * self.token_pitch,
+            tokens=max(slots * plan.tokens * self.token_pitch, self.experts.routing_bytes),
             scales=slots * 32 * projection.scaled,
             full=slots * 8,
             sums=2 * self.threads * self.sums_bytes,
@@ -141,7 +141,9 @@ class _Stream:
         if gated:
             wait_for_inputs()
             start_next_kernel()
-        routed = experts.find(self.args, self.first_token, self.routes, weighted=not gated)
+        routed = experts.find(
+            self.args, self.first_token, self.routes, self._shared("tokens"), weighted=not gated
+        )
 
         self.jobs = routed * self.kernel.tiles if gated else self.kernel.tiles
         self.steps = self.projection.steps if gated else routed * self.projection.steps
@@ -197,6 +199,7 @@ class _Stream:
             with one_lane():
                 full = Barrier(self._buffer("full", slot, 8))
                 target = self._buffer("weights", slot, _ROWS * STEP_BYTES)
+                full.arrive_and_expect(weights.bytes)
                 weights.fetch(self.tensor_map, target, full, *at)
             if self.projection.scaled:
                 weights.fetch_scales(self.args, self._buffer("scales", slot, 32), *at)
@@ -209,12 +212,11 @@ class _Stream:
         with when(step.real):
             chosen_by = self.kernel.experts.tokens(self.routes, step.place)
             column = step.depth * step_bytes + 16 * unit
-            real = pitch % step_bytes == 0 or column < pitch
             if projection.gated:
                 rows = element(self.args.x, self.first_token + first, pitch)
             else:
                 rows = element(self.inner, step.place * tokens + first, pitch)
-            source = element(rows, column if real is True else select(real, column, 0), 1)
+            source, real = piece_of_row(rows, column, pitch, step_bytes)
             target = self._tokens(slot) + first * self.kernel.token_pitch + 16 * unit
             for at in range(0, tokens, WARP * 16 // step_bytes):
                 chose = (chosen_by >> (first + at)) & 1 != 0
@@ -297,4 +299,4 @@ class _Stream:
                     line = element(self.args.out, self.first_token + token, pitch)
                     results = [(_ROWS * job + row + 8 * i, total[at + 2 * i]) for i in range(2)]
                 for column, value in results:
-                    store(element(line, column, 2), pack(value, 0.0, dtype), only_if=real, size=2)
+                    store(element(line, column, 2), pack([value, 0.0], dtype), only_if=real, size=2)

@@ -166,6 +166,10 @@ def smaller(a: Value, b: Value) -> Value:
     return Int32(arith.minsi(Int32(a).ir_value(), Int32(b).ir_value()))
 
 
+def larger(a: Value, b: Value) -> Value:
+    return Int32(arith.maxsi(Int32(a).ir_value(), Int32(b).ir_value()))
+
+
 def in_range(index: Value, size: Value) -> Value:
     """0 <= index < size."""
     return Uint32(index) < Uint32(size)

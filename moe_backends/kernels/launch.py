@@ -1,19 +1,22 @@
-"""Turns a list of kernels into one host function that launches them all."""
+"""Kernels, and the one host function that launches all of a layer's."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
 
 import cutlass
 from cutlass import Int32, Int64, cute
 from cutlass.experimental.cuda import TensorMap
 
+from moe_backends.config import MoEConfig
 from moe_backends.kernels.arguments import NUMBERS, Arguments
 from moe_backends.kernels.dsl import Value
 from moe_backends.kernels.plan import Plan
 
+P = TypeVar("P", bound=Plan)
 
-class Kernel(ABC):
+
+class Kernel(ABC, Generic[P]):
     """One launch. `grid` and `tensor_map` are traced for the host, `run` for the device."""
 
     name: str
@@ -22,9 +25,9 @@ class Kernel(ABC):
     blocks_per_sm: int = 0
     """Caps the registers so that this many blocks fit."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.config = plan.config
-        self._plan = plan
+    def __init__(self, plan: P) -> None:
+        self.config: MoEConfig = plan.config
+        self.plan: P = plan
 
     @abstractmethod
     def grid(self, args: Arguments) -> tuple[Value, Value]: ...
@@ -37,7 +40,7 @@ class Kernel(ABC):
 
     def scratch(self, args: Arguments, name: str) -> Value:
         """The address of one of the plan's scratch buffers."""
-        return args.scratch + self._plan.scratch.offset(name, Int64(args.tokens))
+        return args.scratch + self.plan.scratch.offset(name, Int64(args.tokens))
 
     def launch(self, args: Arguments, stream: Any) -> None:
         tensor_map = self.tensor_map(args)
@@ -52,7 +55,7 @@ class Kernel(ABC):
             min_blocks_per_mp=self.blocks_per_sm,
             # An SM must drain to change its split of L1 and shared memory, so all ask for one.
             preferred_smem_carveout=100,
-            use_pdl=self._plan.dependent_launch,
+            use_pdl=self.plan.dependent_launch,
             stream=stream,
         )
 
@@ -70,15 +73,14 @@ def _with_tensor_map(
 
 
 @cute.jit(preprocess=False)
-def _layer(kernels: cutlass.Constexpr, args: tuple, stream: Any) -> None:
-    for kernel in kernels:
-        kernel.launch(Arguments(*args), stream)
+def _layer(launch_all: cutlass.Constexpr, args: tuple, stream: Any) -> None:
+    launch_all(Arguments(*args)._replace(band=Int32(0)), stream)
 
 
-def compile_kernels(kernels: Sequence[Kernel], sm: int) -> Any:
+def compile_layer(launch_all: Callable[[Arguments, Any], None], sm: int) -> Any:
     """A function of (`Arguments` as a tuple, a stream's handle). Needs no GPU."""
-    args = tuple((Int32 if at < NUMBERS else Int64)(0) for at in range(len(Arguments._fields)))
-    options = f"--enable-tvm-ffi --gpu-arch sm_{sm}a"
-    return cute.compile(
-        _layer, list(kernels), args, cute.runtime.make_fake_stream(), options=options
+    args = tuple(
+        (Int32 if at < NUMBERS else Int64)(0) for at in range(Arguments._fields.index("band"))
     )
+    options = f"--enable-tvm-ffi --gpu-arch sm_{sm}a"
+    return cute.compile(_layer, launch_all, args, cute.runtime.make_fake_stream(), options=options)

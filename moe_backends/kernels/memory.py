@@ -5,7 +5,16 @@ from typing import Any
 
 from cutlass import Int32, Int64, Uint8, cute
 
-from moe_backends.kernels.dsl import WARP, Value, as_bits, as_float, asm, operand_list, select
+from moe_backends.kernels.dsl import (
+    WARP,
+    Value,
+    as_bits,
+    as_float,
+    asm,
+    element,
+    operand_list,
+    select,
+)
 
 
 def shared_base() -> Value:
@@ -82,9 +91,9 @@ def load_matrices(address: Value) -> list[Value]:
     return asm(text, address, outputs=[Int32] * 4)
 
 
-def store_matrices(address: Value, matrices: Sequence[Value], transpose: bool) -> None:
-    """The inverse of `load_matrices`, for one, two or four."""
-    form = f"x{len(matrices)}{'.trans' * transpose}"
+def store_transposed(address: Value, matrices: Sequence[Value]) -> None:
+    """One, two or four 8x8 matrices, to rows that lanes name as in `load_matrices`."""
+    form = f"x{len(matrices)}.trans"
     text = f"stmatrix.sync.aligned.m8n8.{form}.shared.b16 [$0], {operand_list(1, len(matrices))};"
     asm(text, address, *matrices)
 
@@ -103,6 +112,13 @@ def copy_async(
         asm(f"{text};", target, source, only_if=only_if)
     else:
         asm(f"{text}, $2;", target, source, select(real, size, 0), only_if=only_if)
+
+
+def piece_of_row(row: Value, offset: Value, length: int, step: int) -> tuple[Value, Value]:
+    """`copy_async`'s source and `real`, in a row that whole steps may overrun."""
+    if length % step == 0:
+        return element(row, offset, 1), True
+    return element(row, select(offset < length, offset, 0), 1), offset < length
 
 
 def commit_copies() -> None:

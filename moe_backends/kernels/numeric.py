@@ -53,7 +53,11 @@ def sigmoid(x: Value) -> Value:
     return reciprocal(exp(x, -1.0) + 1.0)
 
 
-def swiglu(gate: Value, up: Value) -> Value:
+def swiglu(gate: Value, up: Value, coarse: bool = False) -> Value:
+    """The coarse form has 11 good bits, enough for FP8, and half the special-function work."""
+    if coarse:
+        half = 0.5 * gate
+        return fma(half, _float("tanh.approx.f32", half), half) * up
     return gate * sigmoid(gate) * up
 
 
@@ -65,10 +69,14 @@ def fold(combine: Callable[[Value, Value], Value], values: Sequence[Value]) -> V
     return combine(fold(combine, values[:half]), fold(combine, values[half:]))
 
 
-def pack(low: Value, high: Value, dtype: str) -> Value:
+def pack(pair: Sequence[Value], dtype: str) -> Value:
     """Round two floats to one word of 16-bit values."""
     text = f"cvt.rn.{PTX_TYPES[dtype]}x2.f32 $0, $2, $1;"
-    return asm(text, low, high, outputs=[Int32], pure=True)[0]
+    return asm(text, *pair, outputs=[Int32], pure=True)[0]
+
+
+def pack_all(values: Sequence[Value], dtype: str) -> list[Value]:
+    return [pack(values[at : at + 2], dtype) for at in range(0, len(values), 2)]
 
 
 def unpack(words: Sequence[Value], dtype: str) -> list[Value]:

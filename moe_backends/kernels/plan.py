@@ -1,5 +1,6 @@
 """Everything that one compiled layer depends on, and the memory it needs. Plain data."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -10,6 +11,7 @@ MAX_EXPERTS = 1024
 MAX_TOP_K = 32
 MAX_GROUPS = 32
 SIZE_MULTIPLE = 16
+MAX_BANDS = 3
 
 STEP_BYTES = 128
 """Of each weight row, in one step of a GEMM: one line of the 128-byte swizzle."""
@@ -35,6 +37,9 @@ class Layout:
             self._starts[name] = self.fixed, self.per_token
             self.fixed += 16 * _parts(fixed, 16)
             self.per_token += 16 * _parts(per_token, 16)
+
+    def size(self, tokens: int) -> int:
+        return self.fixed + self.per_token * tokens
 
     def offset(self, name: str, tokens: Any = 0) -> Any:
         fixed, per_token = self._starts[name]
@@ -124,6 +129,8 @@ class GroupedGemm:
 
     projection: Projection
     tile: Tile
+    bands: int = 1
+    """Equal ranges of the output's columns, one to a launch."""
 
     @property
     def weight_bytes(self) -> int:
@@ -139,12 +146,16 @@ class GroupedGemm:
         return self.tile.weight_rows // self.projection.halves
 
     @property
-    def column_tiles(self) -> int:
-        return _parts(self.projection.columns, self.columns)
+    def band_tiles(self) -> int:
+        return _parts(self.projection.columns, self.columns * self.bands)
+
+    @property
+    def band_columns(self) -> int:
+        return min(self.band_tiles * self.columns, self.projection.columns)
 
     @cached_property
     def stages(self) -> int:
-        return max(n for n in range(_MAX_STAGES + 1) if self._shared(n).fixed <= SHARED_BYTES)
+        return _most_stages(self._shared)
 
     @cached_property
     def shared(self) -> Layout:
@@ -163,13 +174,82 @@ class GroupedGemm:
 
 
 @dataclass(frozen=True)
+class Residence:
+    """A down projection whose blocks keep their rows in shared memory, and combine through L2."""
+
+    rows: int
+    """That a block has room for."""
+    ring: int = 2
+    band_bytes: int = 8 << 20
+    """A band of outputs is the most tiles of columns that fit this, and at least one."""
+    combine_warps: int = 8
+    read_once: bool = True
+
+
+@dataclass(frozen=True)
+class ResidentGemm:
+    """A projection, its residence, and the memory that follows from them."""
+
+    projection: Projection
+    residence: Residence
+    columns = 64
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "residence"), name)
+
+    @property
+    def tile(self) -> Tile:
+        return Tile(self.columns, (64,), "B", self.residence.read_once)
+
+    def most_tokens(self, blocks: Any) -> Any:
+        """Whose rows fit this many blocks, however they are routed. A multiple of 8."""
+        config = self.projection.config
+        return (blocks * self.rows - 7 * config.num_experts) // (8 * config.top_k) * 8
+
+    @property
+    def counter_bytes(self) -> int:
+        return 128 * (2 + 2 * self.ring)
+
+    @cached_property
+    def stages(self) -> int:
+        """Each holds the whole depth of one tile of weights."""
+        return _most_stages(self._shared)
+
+    @cached_property
+    def shared(self) -> Layout:
+        return self._shared(self.stages)
+
+    def _shared(self, stages: int) -> Layout:
+        steps, rows = self.projection.steps, self.rows
+        # An MMA reads up to 56 rows past a segment's last, so other buffers follow the rows'.
+        return Layout(
+            rows=steps * rows * STEP_BYTES,
+            weights=stages * steps * self.columns * STEP_BYTES,
+            token_scales=steps * rows * 4 * self.projection.fp8_activations,
+            slots=rows * 4,
+            segments=rows // 8 * 16,
+            weight_scales=stages * steps * 32,
+            full=8 * stages,
+            empty=8 * stages,
+            segment_count=4,
+            rank=8,
+        )
+
+
+def _most_stages(shared: Callable[[int], Layout]) -> int:
+    return sum(shared(stages).fixed <= SHARED_BYTES for stages in range(1, _MAX_STAGES + 1))
+
+
+@dataclass(frozen=True)
 class GroupedPlan:
     """Sort the routes, run two grouped GEMMs, and combine."""
 
     config: MoEConfig
     up_tile: Tile
-    down_tile: Tile
+    down_tile: Tile | Residence
     fp8_activations: bool = False
+    bands: int = 1
+    """The down projection and the combine take the columns in turns, to need less scratch."""
     dependent_launch: bool = True
 
     @property
@@ -177,16 +257,25 @@ class GroupedPlan:
         return GroupedGemm(Projection(self.config, True, self.fp8_activations), self.up_tile)
 
     @property
-    def down(self) -> GroupedGemm:
-        return GroupedGemm(Projection(self.config, False, self.fp8_activations), self.down_tile)
+    def down(self) -> GroupedGemm | ResidentGemm:
+        projection = Projection(self.config, False, self.fp8_activations)
+        if isinstance(self.down_tile, Residence):
+            return ResidentGemm(projection, self.down_tile)
+        return GroupedGemm(projection, self.down_tile, self.bands)
 
     @cached_property
     def scratch(self) -> Layout:
         config, fp8 = self.config, self.fp8_activations
         top_k, hidden, inner = config.top_k, config.hidden_size, config.intermediate_size
         tile_table = (16 * (config.num_experts + 1), _parts(16 * top_k, 8))
+        if isinstance(down := self.down, ResidentGemm):
+            outputs = down.ring * down.band_bytes, down.ring * top_k * down.columns * 2
+            counters = down.counter_bytes
+        else:
+            outputs, counters = (0, top_k * down.band_columns * 2), 0
         return Layout(
-            outputs=(0, top_k * hidden * 2),
+            outputs=outputs,
+            counters=counters,
             inner=(0, top_k * inner * (1 if fp8 else 2)),
             quantized=(0, hidden * fp8),
             inner_scales=(0, top_k * 4 * _parts(inner, ACTIVATION_GROUP) * fp8),
@@ -194,7 +283,7 @@ class GroupedPlan:
             ids=(0, 4 * top_k),
             route_weights=(0, 4 * top_k),
             row_of_slot=(0, 4 * top_k),
-            token_of_row=(0, 4 * top_k),
+            slot_of_row=(0, 4 * top_k),
             up_tiles=tile_table,
             down_tiles=tile_table,
         )

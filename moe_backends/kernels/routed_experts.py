@@ -34,8 +34,9 @@ class RoutedExperts:
             listed=4 * self.slots,
             count=4,
             weights=self._weights_pitch * self.slots + 32,
-            routers=plan.tokens * self.router.shared.fixed,
         )
+        self.routing_bytes = plan.tokens * self.router.shared.fixed
+        """Of the shared memory that `find` borrows."""
 
     def clear(self, shared: Value) -> None:
         """Needs no input, so it may come before the wait for inputs."""
@@ -44,7 +45,9 @@ class RoutedExperts:
                 store(shared + 8 * expert, self.slots, 0)
             sync_block()
 
-    def find(self, args: Arguments, first_token: Value, shared: Value, weighted: bool) -> Value:
+    def find(
+        self, args: Arguments, first_token: Value, shared: Value, borrowed: Value, weighted: bool
+    ) -> Value:
         """Route, with a warp for each token, and return the number of experts listed."""
         top_k, warp, lane = self.config.top_k, warp_index(), lane_index()
         by_slot, listed, count, weights = (
@@ -52,7 +55,7 @@ class RoutedExperts:
         )
         expert, weight = Variable(-1), Variable(0.0, Float32)
         with when((warp < self.plan.tokens) & (first_token + warp < args.tokens)):
-            routers = shared + self.shared.offset("routers") + warp * self.router.shared.fixed
+            routers = borrowed + warp * self.router.shared.fixed
             self._route(args, first_token + warp, routers, expert, weight, weighted)
         chosen, slot = expert.value >= 0, warp * top_k + lane
 

@@ -13,6 +13,7 @@ from moe_backends.kernels.pipeline import Barrier
 from moe_backends.kernels.plan import STEP_BYTES, Projection
 from moe_backends.kernels.threads import lane_index
 
+SPREAD_ROWS = 32
 _EVICT_NORMAL, _EVICT_FIRST = 0x1000_0000_0000_0000, 0x12F0_0000_0000_0000
 
 
@@ -28,10 +29,16 @@ class WeightTile:
     rows: int
     run: int
     read_once: bool
+    spread: bool = False
+    """Reorders every 32 rows so that, as operand B, eight neighbours go to one thread."""
 
     @property
     def columns(self) -> int:
         return self.rows // self.projection.halves
+
+    @property
+    def bytes(self) -> int:
+        return self.rows * STEP_BYTES
 
     def locate(self, row: Value) -> tuple[Value, Value]:
         """A row's output column in the tile, and its half: 1 for up, else 0."""
@@ -45,13 +52,19 @@ class WeightTile:
         projection = self.projection
         pitch, columns = projection.depth * projection.weight_size, projection.columns
         # (extent, stride in rows, extent of the box)
-        if self._one_box:
+        experts = projection.config.num_experts
+        if self.spread:
+            groups = experts * projection.halves * columns // SPREAD_ROWS
+            last = (groups, SPREAD_ROWS, self.columns // SPREAD_ROWS)
+            dims = [(2, 1, 2), (4, 8, 4), (4, 2, 4), last]
+        elif self._one_box:
             dims = [(8, 1, 8), (2, columns, 2), (columns // 8, 8, self.columns // 8)]
         elif projection.gated:
             dims = [(columns, 1, self.run), (2, columns, 2)]
         else:
             dims = [(columns, 1, self.rows)]
-        dims.append((projection.config.num_experts, columns * projection.halves, 1))
+        if not self.spread:
+            dims.append((experts, columns * projection.halves, 1))
         return cuda.create_tensor_map_tiled(
             args.w13 if projection.gated else args.w2,
             Uint8,
@@ -70,22 +83,27 @@ class WeightTile:
     def fetch(
         self, tensor_map: Any, target: Value, full: Barrier, expert: Value, tile: Value, step: Value
     ) -> None:
-        """Start one step's copy. One thread calls this."""
-        full.arrive_and_expect(self.rows * STEP_BYTES)
+        """Start one step's copy, whose bytes the barrier must expect. One thread calls this."""
         boxes: list[tuple[Value, ...]]
-        if self._one_box:
-            boxes = [(0, 0, tile * (self.columns // 8))]
+        if self.spread:
+            halves, groups = self.projection.halves, self.projection.columns // SPREAD_ROWS
+            first = expert * halves * groups + tile * (self.columns // SPREAD_ROWS)
+            boxes = [(0, 0, 0, first + half * groups) for half in range(halves)]
+        elif self._one_box:
+            boxes = [(0, 0, tile * (self.columns // 8), expert)]
         elif self.projection.gated:
-            boxes = [(tile * self.columns + at, 0) for at in range(0, self.columns, self.run)]
+            boxes = [
+                (tile * self.columns + at, 0, expert) for at in range(0, self.columns, self.run)
+            ]
         else:
-            boxes = [(tile * self.columns,)]
+            boxes = [(tile * self.columns, expert)]
         for index, box in enumerate(boxes):
-            at = (step * STEP_BYTES, *box, expert)
+            at = (step * STEP_BYTES, *box)
             asm(
                 f"cp.async.bulk.tensor.{len(at)}d.shared::cluster.global.tile"
                 ".mbarrier::complete_tx::bytes.L2::cache_hint"
                 f" [$0], [$1, {{{', '.join(f'${4 + i}' for i in range(len(at)))}}}], [$2], $3;",
-                target + index * (self.rows // len(boxes) * STEP_BYTES),
+                target + index * (self.bytes // len(boxes)),
                 tensor_map_address(tensor_map),
                 full.address,
                 Int64(_EVICT_FIRST if self.read_once else _EVICT_NORMAL),

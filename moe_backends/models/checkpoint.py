@@ -52,8 +52,6 @@ def read_weights(
     files: ModelFiles, whole: MoEConfig, tp_size: int = 1, layer: int | None = None
 ) -> Weights:
     """Rank 0's share of a layer, by default the first, on the CPU. `whole` is unsharded."""
-    if whole.quant == "nvfp4" or whole.zero_points:
-        raise ModelError(f"{files.name}: reading NVFP4 weights or zero points is not supported")
     tensors, part = Tensors(files), shard(whole, tp_size)
     block = _find_block(tensors, whole, layer, files.name)
     read = _read_fused if block.fused else _read_separate

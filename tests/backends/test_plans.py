@@ -17,14 +17,14 @@ from tests.support.shapes import DENSE, GROUPED, SHAPES, Target, on
 AUTO = [Target("auto", "fp8_block")]
 
 
-@on("common", "experts_160", targets=GROUPED + DENSE)
+@on("common", "experts_160", "one_expert", "experts_384", targets=GROUPED + DENSE)
 def test_both_ends_of_every_plan(case):
     limits = list(case.backend.plans(case.config))[:-1]
     case.check(case.inputs, *limits, *(limit + 1 for limit in limits))
 
 
 @pytest.mark.parametrize("weight_rows", [128, 256])
-@on("experts_160", targets=GROUPED[:1], worker="-operand")
+@on("all_of_32", "common", targets=GROUPED[:1], worker="-operand")
 def test_16_bit_weights_as_operand_b(new_case, monkeypatch, weight_rows):
     tile = Tile(weight_rows, (128,), weights_operand="B")
     plans = classmethod(lambda _, config: {UNLIMITED: GroupedPlan(config, tile, tile)})
@@ -88,3 +88,10 @@ def test_small_tiles_serve_small_batches_until_switched_off(target, set_env):
     assert first.up_tile.tokens == first.down_tile.tokens == 32
     set_env(MOEB_DISABLE="small_tiles")
     assert list(plans(config).values()) == rest
+
+
+@on("common", targets=GROUPED[::2], worker="-paths")
+def test_narrow_experts_combine_in_the_down_projection_until_switched_off(new_case, set_env):
+    assert names(launches(new_case(), 900))[3:] == ["resident_down"]
+    set_env(MOEB_DISABLE="resident_combine")
+    assert names(launches(new_case(), 900))[3:] == ["grouped_down", "combine"]

@@ -116,6 +116,21 @@ def fp8(stated, per_row=False):
     return stated, write
 
 
+def modelopt_nvfp4():
+    from vllm.model_executor.layers.quantization.utils import nvfp4_emulation_utils
+
+    def write(rows, columns):
+        tensors = (
+            random_bytes(rows, columns // 2),
+            random_bytes(rows, columns // 16, high=127).view(torch.float8_e4m3fn),
+            random_scales() / 16,
+        )
+        value = nvfp4_emulation_utils.dequantize_to_dtype(*tensors, torch.float32, swizzle=False)
+        return dict(zip(["weight", "weight_scale", "weight_scale_2"], tensors, strict=True)), value
+
+    return {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16}, write
+
+
 def deepseek_mxfp4():
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
@@ -135,10 +150,18 @@ WRITERS = {
     "compressed fp8_channel": compressed("float-quantized", type="float", strategy="channel"),
     "compressed fp8_tensor": compressed("float-quantized", type="float", strategy="tensor"),
     "compressed int4": compressed_int4(32, symmetric=True),
+    "compressed asymmetric int4": compressed_int4(128, symmetric=False),
     "compressed mxfp4": compressed_fp4("mxfp4", group_size=32, scale_dtype=torch.uint8),
+    "compressed nvfp4": compressed_fp4(
+        "nvfp4", strategy="tensor_group", group_size=16, scale_dtype=torch.float8_e4m3fn
+    ),
     "gptq int4": packed_by_vllm("gptq", 128, sym=True),
+    "gptq asymmetric int4": packed_by_vllm("gptq", 64, sym=False),
+    "gptq_v2 int4": packed_by_vllm("gptq", 32, sym=False, checkpoint_format="gptq_v2"),
+    "awq int4": packed_by_vllm("awq", 128, version="GEMM"),
     "static fp8_tensor": fp8({"quant_method": "fp8", "activation_scheme": "static"}),
     "modelopt fp8_channel": fp8({"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}, per_row=True),
+    "modelopt nvfp4": modelopt_nvfp4(),
     "deepseek mxfp4": deepseek_mxfp4(),
 }
 
@@ -187,7 +210,11 @@ def test_the_stored_values_are_kept(tmp_path, writer, tp_size):
         ("gptq int4", {"g_idx": lambda groups: groups.flip(0)}, "is in activation order"),
         ("gptq int4", {"bias": lambda bias: bias + 1}, "has a bias"),
         ("gptq int4", {"scales": lambda scales: scales[:1]}, r"scale of \[384, 1\]"),
+        ("gptq asymmetric int4", {"qzeros": lambda zeros: zeros | 15}, "stored as 15"),
+        ("awq int4", {"scales": lambda scales: scales.float() / 3}, "cannot be held exactly"),
+        ("awq int4", {"qweight": lambda codes: codes.long()}, "holds torch.int64"),
         ("deepseek mxfp4", {"scale": lambda scales: scales.float()}, "holds torch.float32"),
+        ("modelopt nvfp4", {"weight_scale": lambda s: s.view(torch.uint8)}, "torch.uint8 cannot"),
         ("static fp8_tensor", {"weight_scale": lambda s: s.expand(SIZE)}, r"says \[1, 1\]"),
     ],
 )

@@ -1,14 +1,17 @@
 """The launch that sums each token's expert outputs, in float32 and in the order of its slots."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from cutlass import cute
 
 from moe_backends.kernels.arguments import Arguments
 from moe_backends.kernels.dsl import Value, element, parts, select, split
+from moe_backends.kernels.grouped.rows import Rows
 from moe_backends.kernels.launch import Kernel
 from moe_backends.kernels.memory import load_float, load_int, load_words, store
-from moe_backends.kernels.numeric import fma, pack, unpack
+from moe_backends.kernels.numeric import fma, pack_all, unpack
+from moe_backends.kernels.plan import GroupedGemm, GroupedPlan
 from moe_backends.kernels.routing import has_logits
 from moe_backends.kernels.threads import (
     from_lane,
@@ -22,36 +25,54 @@ _LOADS = 10
 """The most that a thread keeps in flight."""
 
 
-class Combine(Kernel):
+def weighted_sum(terms: Iterable[tuple[Value, list[Value]]], dtype: str) -> list[Value]:
+    """Of (weight, eight packed values) pairs, packed again."""
+    sums: list[Value] = [0.0] * 8
+    for weight, words in terms:
+        sums = [fma(weight, x, total) for x, total in zip(unpack(words, dtype), sums, strict=True)]
+    return pack_all(sums, dtype)
+
+
+def load_route(kernel: Kernel, args: Arguments, slot: Value, only_if: Value) -> tuple[Value, Value]:
+    """A slot's sorted row and its weight; -1 and 0 if it adds nothing."""
+    weights = select(has_logits(args), kernel.scratch(args, "route_weights"), args.route_weights)
+    row = load_int(element(kernel.scratch(args, "row_of_slot"), slot, 4), only_if, -1)
+    return row, select(row >= 0, load_float(element(weights, slot, 4), only_if), 0.0)
+
+
+class Combine(Kernel[GroupedPlan]):
     name = "combine"
     threads = 128
 
+    def __init__(self, plan: GroupedPlan, down: GroupedGemm) -> None:
+        super().__init__(plan)
+        self._columns = down.band_columns
+        self._pieces = parts(self._columns, 8 * self.threads)
+
     def grid(self, args: Arguments) -> tuple[Value, Value]:
-        return args.tokens * parts(self.config.hidden_size, 8 * self.threads), 1
+        return args.tokens * self._pieces, 1
 
     def run(self, args: Arguments, tensor_map: Any) -> None:
-        config, lane = self.config, lane_index()
-        pitch = 2 * config.hidden_size
-        token, piece = split(cute.arch.block_idx()[0], parts(pitch, 16 * self.threads))
-        offset = 16 * (piece * self.threads + thread_index())
-        inside = offset < pitch
+        top_k, lane = self.config.top_k, lane_index()
+        outputs = Rows(self.scratch(args, "outputs"), self._columns)
+        out = Rows(args.out, self.config.hidden_size)
+        token, piece = split(cute.arch.block_idx()[0], self._pieces)
+        column = 8 * (piece * self.threads + thread_index())
+        out_column = args.band * outputs.columns + column
+        inside = (column < outputs.columns) & (out_column < out.columns)
         # The sort ended before the down projection began, so the routes can be read at once.
-        slot, has_slot = token * config.top_k + lane, lane < config.top_k
-        weights = select(has_logits(args), self.scratch(args, "route_weights"), args.route_weights)
-        my_row = load_int(element(self.scratch(args, "row_of_slot"), slot, 4), has_slot)
-        my_weight = load_float(element(weights, slot, 4), has_slot)
-        my_weight = select(my_row >= 0, my_weight, 0.0)
-        outputs = element(self.scratch(args, "outputs"), offset, 1)
+        my_row, my_weight = load_route(self, args, token * top_k + lane, lane < top_k)
         wait_for_inputs()
         start_next_kernel()
 
-        sums: list[Value] = [0.0] * 8
-        for first in range(0, config.top_k, _LOADS):
-            slots = range(first, min(first + _LOADS, config.top_k))
-            rows = [from_lane(my_row, index) for index in slots]
-            pieces = [load_words(element(outputs, r, pitch), 16, inside & (r >= 0)) for r in rows]
-            for index, words in zip(slots, pieces, strict=True):
-                weight, values = from_lane(my_weight, index), unpack(words, config.dtype)
-                sums = [fma(weight, x, total) for x, total in zip(values, sums, strict=True)]
-        words = [pack(sums[at], sums[at + 1], config.dtype) for at in range(0, 8, 2)]
-        store(element(element(args.out, token, pitch), offset, 1), *words, only_if=inside)
+        def terms() -> Iterator[tuple[Value, list[Value]]]:
+            for first in range(0, top_k, _LOADS):
+                slots = range(first, min(first + _LOADS, top_k))
+                rows = [from_lane(my_row, slot) for slot in slots]
+                pieces = [
+                    load_words(outputs.address(r, column), 16, inside & (r >= 0)) for r in rows
+                ]
+                yield from zip([from_lane(my_weight, slot) for slot in slots], pieces, strict=True)
+
+        words = weighted_sum(terms(), self.config.dtype)
+        store(out.address(token, out_column), *words, only_if=inside)

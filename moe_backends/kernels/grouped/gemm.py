@@ -7,12 +7,14 @@ gather token rows.
 from typing import Any
 
 from moe_backends.kernels.arguments import Arguments
-from moe_backends.kernels.dsl import WARP, Value, either, loop, when
-from moe_backends.kernels.grouped.epilogue import Epilogue
-from moe_backends.kernels.grouped.fragments import Fragments, gate_run
-from moe_backends.kernels.grouped.gather import Rows, gather
+from moe_backends.kernels.dsl import WARP, Value, either, element, loop, when
+from moe_backends.kernels.grouped.direct_epilogue import DirectEpilogue
+from moe_backends.kernels.grouped.fragments import Fragments, weight_tile
+from moe_backends.kernels.grouped.gather import gather
 from moe_backends.kernels.grouped.mainloop import Mainloop
+from moe_backends.kernels.grouped.rows import Rows, inner_rows, input_rows
 from moe_backends.kernels.grouped.schedule import JobQueue, TileTable
+from moe_backends.kernels.grouped.staged_epilogue import StagedEpilogue
 from moe_backends.kernels.grouped.stages import MMA_THREADS, WARPGROUP, Stage
 from moe_backends.kernels.launch import Kernel
 from moe_backends.kernels.memory import commit_copies, shared_base, wait_for_copies
@@ -28,12 +30,12 @@ from moe_backends.kernels.threads import (
     wait_for_inputs,
     warp_index,
 )
-from moe_backends.kernels.weights import WeightTile, prefetch_tensor_map
+from moe_backends.kernels.weights import prefetch_tensor_map
 
 _MMA_WARPS = MMA_THREADS // WARP
 
 
-class Gemm(Kernel):
+class Gemm(Kernel[GroupedPlan]):
     threads = MMA_THREADS + WARPGROUP
     blocks_per_sm = 1
 
@@ -42,7 +44,7 @@ class Gemm(Kernel):
         self.gemm, self.projection, tile = gemm, gemm.projection, gemm.tile
         self.name = f"grouped_{self.projection.name}"
         self.shared_bytes = gemm.shared.fixed
-        self.weights = WeightTile(self.projection, tile.weight_rows, gate_run(tile), tile.read_once)
+        self.weights = weight_tile(self.projection, tile)
         small = tile.weight_rows * tile.tokens <= 128 * 128
         self.loader_registers, self.mma_registers = (88, 208) if small else (40, 232)
 
@@ -54,7 +56,7 @@ class Gemm(Kernel):
 
     def run(self, args: Arguments, tensor_map: Any) -> None:
         shared, thread, warp = uniform(shared_base()), thread_index(), warp_index()
-        queue = JobQueue(self.gemm, shared)
+        queue = JobQueue(self.gemm, shared, args.band)
         queue.initialize(thread)
         Stage(self.gemm, shared, thread).initialize(thread < self.gemm.stages)
         publish_barriers()
@@ -79,22 +81,19 @@ class Gemm(Kernel):
             with gathers:
                 if not self.projection.gated:
                     wait_for_inputs()
-                gather(self.gemm, shared, queue, self._input(args), thread - MMA_THREADS - WARP)
+                gather(self.gemm, shared, queue, *self._input(args), thread - MMA_THREADS - WARP)
 
-    def _inner(self, args: Arguments) -> Rows:
-        return Rows(self.scratch(args, "inner"), self.scratch(args, "inner_scales"))
-
-    def _input(self, args: Arguments) -> Rows:
+    def _input(self, args: Arguments) -> tuple[Rows, Value | None]:
         if not self.projection.gated:
-            return self._inner(args)
-        values = self.scratch(args, "quantized") if self.projection.fp8_activations else args.x
-        scales, order = self.scratch(args, "quantized_scales"), self.scratch(args, "token_of_row")
-        return Rows(values, scales, order)
+            return inner_rows(self, args), None
+        return input_rows(self, args), self.scratch(args, "slot_of_row")
 
     def _output(self, args: Arguments) -> Rows:
-        return (
-            self._inner(args) if self.projection.gated else Rows(self.scratch(args, "outputs"), 0)
-        )
+        if self.projection.gated:
+            return inner_rows(self, args)
+        # Addressed by the layer's columns, although it holds only the band's.
+        columns = self.gemm.band_columns
+        return Rows(element(self.scratch(args, "outputs"), args.band, -2 * columns), columns)
 
     def _fetch_weights(
         self, args: Arguments, tensor_map: Any, shared: Value, queue: JobQueue
@@ -109,6 +108,7 @@ class Gemm(Kernel):
             stage = Stage(self.gemm, shared, cursor.slot)
             stage.empty.wait(cursor.phase ^ 1)
             with one_lane():
+                stage.full.arrive_and_expect(self.weights.bytes)
                 self.weights.fetch(tensor_map, stage.weights, stage.full, job.expert, tile, step)
             if self.projection.scaled:
                 self.weights.fetch_scales(args, stage.weight_scales, job.expert, tile, step)
@@ -118,10 +118,17 @@ class Gemm(Kernel):
         wait_for_copies()
 
     def _multiply(self, args: Arguments, shared: Value, queue: JobQueue, warp: Value) -> None:
-        fragments = Fragments(self.gemm, warp)
+        fragments = Fragments(self.projection, self.gemm.tile, warp)
         mainloop = Mainloop(self.gemm, self.weights, fragments, shared)
-        epilogue = Epilogue(self.gemm, self.weights, fragments, self._output(args))
+        target = self._output(args)
         with queue.follow_each() as job, queue.tiles_of(job) as tile:
             stage = mainloop.run(job.rows, tile)
-            epilogue.run(stage, job, tile)
-            mainloop.release(stage)
+            if fragments.weights_are_a:
+                StagedEpilogue(self.gemm, self.weights, fragments, target).run(stage, job, tile)
+                mainloop.release(stage)
+            else:
+                mainloop.release(stage)
+                with when(fragments.warp_token < job.rows):
+                    epilogue = DirectEpilogue(self.weights, fragments)
+                    rows = [job.first_row + token for token in epilogue.tokens]
+                    epilogue.run(target, rows, [t < job.rows for t in epilogue.tokens], tile)

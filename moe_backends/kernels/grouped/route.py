@@ -15,7 +15,7 @@ from moe_backends.kernels.threads import lane_index, start_next_kernel, wait_for
 _WARPS = 4
 
 
-class Route(Kernel):
+class Route(Kernel[GroupedPlan]):
     name = "route"
     threads = _WARPS * WARP
 
@@ -34,8 +34,8 @@ class Route(Kernel):
     def run(self, args: Arguments, tensor_map: Any) -> None:
         warp, lane, top_k = warp_index(), lane_index(), self.config.top_k
         token = cute.arch.block_idx()[0] * _WARPS + warp
-        start_next_kernel()
         wait_for_inputs()
+        start_next_kernel()
         with when(token < args.tokens):
             routes = self.router.route(args, token, shared_base() + warp * self.router.shared.fixed)
             for name, value in zip(("ids", "route_weights"), routes, strict=True):

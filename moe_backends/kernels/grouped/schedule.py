@@ -20,10 +20,10 @@ from moe_backends.kernels.dsl import (
 )
 from moe_backends.kernels.memory import atomic, load_int, load_words, store
 from moe_backends.kernels.pipeline import Barrier, RingCursor
-from moe_backends.kernels.plan import GroupedGemm
+from moe_backends.kernels.plan import MAX_BANDS, GroupedGemm
 from moe_backends.kernels.threads import lane_index, uniform
 
-_BAND_TILES = 12
+_CREW_TILES = 12
 """An expert's token tiles that run side by side, so that they meet the same weights in L2."""
 
 
@@ -37,35 +37,35 @@ class Job(NamedTuple):
 
 
 class TileTable:
-    """In global memory: the count of token tiles, a ticket counter, then 16 bytes a tile."""
+    """In global memory: the count of token tiles, a ticket counter a band, 16 bytes a tile."""
 
     def __init__(self, gemm: GroupedGemm, address: Value) -> None:
         self.gemm, self.address = gemm, address
-        self.sweeps = parts(gemm.column_tiles, gemm.tile.sweep)
+        self.sweeps = parts(gemm.band_tiles, gemm.tile.sweep)
 
-    def tiles_for(self, rows: Value) -> Value:
-        return parts(rows, self.gemm.tile.tokens)
+    def counts(self, rows: Value) -> list[Value]:
+        """What `write` needs summed over the earlier experts."""
+        return [parts(rows, self.gemm.tile.tokens)]
 
-    def write(
-        self, expert: Value, first_tile: Value, first_row: Value, rows: Value, is_last: Value
-    ) -> None:
+    def write(self, expert: Value, before: list[Value], first_row: Value, rows: Value) -> None:
         """Enter one expert, its rows shared evenly between its tiles."""
-        tiles = self.tiles_for(rows)
-        store(self.address, first_tile + tiles, 0, only_if=is_last)
+        (first_tile,), (tiles,) = before, self.counts(rows)
+        is_last = expert == self.gemm.projection.config.num_experts - 1
+        store(self.address, first_tile + tiles, *[0] * MAX_BANDS, only_if=is_last)
         height = Variable(self.gemm.tile.tokens)
         with when(tiles > 1):
             even = parts(rows, tiles)
             for width in reversed(self.gemm.tile.widths[:-1]):
                 height.value = select(even <= width, width, height.value)
         with loop(0, tiles) as tile:
-            place = split(tile, _BAND_TILES)[1]
+            place = split(tile, _CREW_TILES)[1]
             skipped = (tile - place) * height.value
-            shape = (height.value << 16) | (smaller(tiles - tile + place, _BAND_TILES) << 8) | place
+            shape = (height.value << 16) | (smaller(tiles - tile + place, _CREW_TILES) << 8) | place
             entry = element(self.address, first_tile + tile + 1, 16)
             store(entry, expert, first_row + skipped, rows - skipped, shape)
 
     def job(self, index: Value, jobs: Value) -> Job:
-        """Within a band of token tiles, jobs go through the tokens first and then the weights."""
+        """Within a crew of token tiles, jobs go through the tokens first and then the weights."""
         tile, sweep = split(index, self.sweeps)
         real = index < jobs
         entry = load_words(element(self.address, tile + 1, 16), 16, real, otherwise=0x100)
@@ -83,8 +83,8 @@ class JobQueue:
     could take a stage for the last job knows that the next job's slot has been read.
     """
 
-    def __init__(self, gemm: GroupedGemm, shared: Value) -> None:
-        self.gemm = gemm
+    def __init__(self, gemm: GroupedGemm, shared: Value, band: Value) -> None:
+        self.gemm, self.band = gemm, band if gemm.bands > 1 else 0
         self.size = gemm.stages + 1
         self._jobs = shared + gemm.shared.offset("jobs")
         self._ready = shared + gemm.shared.offset("job_ready")
@@ -97,6 +97,7 @@ class JobQueue:
         """The loop of the one warp that claims jobs."""
         block, blocks = cute.arch.block_idx()[0], cute.arch.grid_dim()[0]
         jobs = uniform(load_int(table.address)) * table.sweeps
+        tickets = element(table.address, 1 + self.band, 4)
         cursor, index, rows = RingCursor(self.size), Variable(block), Variable(1)
         with repeat_while(rows):
             job = table.job(index.value, jobs)
@@ -107,7 +108,7 @@ class JobQueue:
             rows.value = job.rows
             with when(job.rows > 0):
                 yield job
-                index.value = blocks + uniform(atomic("add.s32", table.address + 4, 1, leads))
+                index.value = blocks + uniform(atomic("add.s32", tickets, 1, leads))
 
     @contextmanager
     def follow_each(self) -> Iterator[Job]:
@@ -125,9 +126,10 @@ class JobQueue:
     def tiles_of(self, job: Job) -> Iterator[Value]:
         """The loop over a job's weight tiles."""
         sweep = self.gemm.tile.sweep
+        start = self.band * self.gemm.band_tiles
         if sweep == 1:
-            yield job.first_tile
+            yield start + job.first_tile
         else:
-            stop = smaller(job.first_tile + sweep, self.gemm.column_tiles)
-            with loop(job.first_tile, stop) as tile:
+            stop = start + smaller(job.first_tile + sweep, self.gemm.band_tiles)
+            with loop(start + job.first_tile, stop) as tile:
                 yield tile

@@ -17,11 +17,20 @@ from moe_backends.kernels.dsl import (
     split,
     when,
 )
+from moe_backends.kernels.grouped.resident_share import ExpertTable
+from moe_backends.kernels.grouped.rows import Rows, input_rows
 from moe_backends.kernels.grouped.schedule import TileTable
 from moe_backends.kernels.launch import Kernel
 from moe_backends.kernels.memory import atomic, load_int, load_words, shared_base, store
-from moe_backends.kernels.plan import ACTIVATION_GROUP, MAX_EXPERTS, GroupedPlan, Layout
-from moe_backends.kernels.quantize import GROUP_LANES, store_quantized
+from moe_backends.kernels.numeric import unpack
+from moe_backends.kernels.plan import (
+    ACTIVATION_GROUP,
+    MAX_EXPERTS,
+    GroupedPlan,
+    Layout,
+    ResidentGemm,
+)
+from moe_backends.kernels.quantize import GROUP_LANES, Piece, store_quantized
 from moe_backends.kernels.routing import has_logits, load_id, local_expert
 from moe_backends.kernels.threads import (
     lane_index,
@@ -42,7 +51,7 @@ _MAX_SORT_BLOCKS = 32
 _GROUPS_PER_BLOCK = _BATCH // GROUP_LANES
 
 
-class Sort(Kernel):
+class Sort(Kernel[GroupedPlan]):
     """Each sorting block counts all the routes and places its own share, so none waits for another.
 
     The order of an expert's rows varies between runs. No result depends on it.
@@ -53,8 +62,7 @@ class Sort(Kernel):
 
     def __init__(self, plan: GroupedPlan) -> None:
         super().__init__(plan)
-        self.plan = plan
-        self.shared = Layout(earlier=4 * _THREADS, later=4 * _THREADS, warp_sums=3 * 4 * WARP)
+        self.shared = Layout(earlier=4 * _THREADS, later=4 * _THREADS, warp_sums=4 * 4 * WARP)
         self.shared_bytes = self.shared.fixed
         self.groups_per_token = parts(self.config.hidden_size, ACTIVATION_GROUP)
         self.blocks_per_sm = 2 if plan.fp8_activations else 0
@@ -107,23 +115,29 @@ class Sort(Kernel):
         # From here a thread stands for an expert.
         skipped = load_int(earlier + 4 * thread)
         rows = skipped + load_int(later + 4 * thread)
-        tables = [
-            TileTable(gemm, self.scratch(args, f"{gemm.projection.name}_tiles"))
-            for gemm in (self.plan.up, self.plan.down)
-        ]
-        first_row, *first_tiles = self._sums_before([rows, *(t.tiles_for(rows) for t in tables)])
+        up = TileTable(self.plan.up, self.scratch(args, "up_tiles"))
+        down: TileTable | ExpertTable
+        if isinstance(gemm := self.plan.down, ResidentGemm):
+            down = ExpertTable(gemm, self.scratch(args, "down_tiles"))
+            counter = element(self.scratch(args, "counters"), thread, 4)
+            store(counter, 0, only_if=(block == 0) & (4 * thread < gemm.counter_bytes))
+        else:
+            down = TileTable(gemm, self.scratch(args, "down_tiles"))
+        first_row, up_before, *down_before = self._sums_before(
+            [rows, *up.counts(rows), *down.counts(rows)]
+        )
         store(earlier + 4 * thread, first_row + skipped)
         sync_block()
 
         with loop(start, smaller(start + share, slots), _BATCH) as base:
             pairs = self._load_experts(args, base)
             with when((block == 0) & (base == 0)):
-                for table, first_tile in zip(tables, first_tiles, strict=True):
-                    table.write(thread, first_tile, first_row, rows, thread == _THREADS - 1)
+                up.write(thread, [up_before], first_row, rows)
+                down.write(thread, down_before, first_row, rows)
             for slot, expert in pairs:
                 row = atomic("add.s32", earlier + 4 * expert, 1, expert >= 0)
-                token_of_row = element(self.scratch(args, "token_of_row"), row, 4)
-                store(token_of_row, split(slot, top_k)[0], only_if=expert >= 0)
+                slot_of_row = element(self.scratch(args, "slot_of_row"), row, 4)
+                store(slot_of_row, slot, only_if=expert >= 0)
                 row_of_slot = element(self.scratch(args, "row_of_slot"), slot, 4)
                 store(row_of_slot, select(expert >= 0, row, -1), only_if=slot < slots)
 
@@ -135,26 +149,27 @@ class Sort(Kernel):
         for index, total in enumerate(within):
             store(warp_sums + 4 * (index * WARP + warp), total, only_if=lane == WARP - 1)
         sync_block()
-        lower = [load_int(warp_sums + 4 * (at * WARP + lane), lane < warp) for at in range(3)]
+        lower = [
+            load_int(warp_sums + 4 * (at * WARP + lane), lane < warp) for at in range(len(values))
+        ]
         return [
             warp_integer("add", warps) + total - value
             for warps, total, value in zip(lower, within, values, strict=True)
         ]
 
     def _quantize(self, args: Arguments, block: Value) -> None:
-        hidden = self.config.hidden_size
+        x, target = Rows(args.x, self.config.hidden_size), input_rows(self, args)
         first, unit = split(thread_index(), GROUP_LANES)
-        wait_for_inputs()
-        pieces = []
+        # A routing launch starts this one only after its own wait, and does not write the input.
+        with when(args.routes_kind <= int(Routes.IDS_64)):
+            wait_for_inputs()
+        loads = []
         for index in range(_LOADS):
             group = block * _GROUPS_PER_BLOCK + index * (_THREADS // GROUP_LANES) + first
             token, within = split(group, self.groups_per_token)
-            column = within * ACTIVATION_GROUP + unit * 8
-            real = (token < args.tokens) & (column < hidden)
-            # In units of eight values, which keeps the index within 32 bits.
-            at = token * (hidden // 8) + (column >> 3)
-            pieces.append((load_words(element(args.x, at, 16), 16, real), at, group, real))
-        for words, at, group, real in pieces:
-            target = element(self.scratch(args, "quantized"), at, 8)
-            scale_target = element(self.scratch(args, "quantized_scales"), group, 4)
-            store_quantized(words, self.config.dtype, target, scale_target, real)
+            at = token, within * ACTIVATION_GROUP + unit * 8
+            real = (token < args.tokens) & (at[1] < x.columns)
+            loads.append((load_words(x.address(*at), 16, real), at, real))
+        for words, at, real in loads:
+            piece = Piece(unpack(words, self.config.dtype), target.address(*at), real)
+            store_quantized([piece], target.scale_address(*at))

@@ -1,5 +1,7 @@
 """The ring of shared-memory stages between a grouped GEMM's loaders and its MMA warps."""
 
+from dataclasses import dataclass
+
 from moe_backends.kernels.dsl import WARP, Value
 from moe_backends.kernels.pipeline import Barrier
 from moe_backends.kernels.plan import GroupedGemm
@@ -10,8 +12,18 @@ MMA_THREADS = MMA_WARPGROUPS * WARPGROUP
 GATHER_THREADS = 3 * WARP
 
 
-class Stage:
-    """One step's operands: the weights, then the tokens in slabs 128 bytes wide."""
+@dataclass
+class Operands:
+    """Where one step lies in shared memory. The tokens come in slabs 128 bytes wide."""
+
+    weights: Value
+    tokens: Value
+    weight_scales: Value
+    token_scales: Value
+
+
+class Stage(Operands):
+    """One slot of the ring, with the barriers that guard it."""
 
     def __init__(self, gemm: GroupedGemm, shared: Value, slot: Value) -> None:
         self._gemm = gemm

@@ -1,0 +1,104 @@
+"""Hands bands of per-expert outputs from all blocks to all blocks, through L2."""
+
+from cutlass import Int32
+
+from moe_backends.kernels.dsl import (
+    Value,
+    Variable,
+    asm,
+    either,
+    element,
+    larger,
+    parts,
+    repeat_while,
+    select,
+    smaller,
+    split,
+)
+from moe_backends.kernels.grouped.rows import Rows
+from moe_backends.kernels.memory import atomic
+from moe_backends.kernels.plan import ResidentGemm
+
+_LINE = 128
+_CLOSED = 1 << 30
+_DOOR_NANOSECONDS = 50_000
+
+
+def _acquire(address: Value) -> Value:
+    return asm("ld.acquire.gpu.global.b32 $0, [$1];", address, outputs=[Int32])[0]
+
+
+def _wait_for(address: Value, value: Value) -> None:
+    missing = Variable(1)
+    with repeat_while(missing):
+        missing.value = value - _acquire(address)
+
+
+def _now() -> Value:
+    return asm("mov.u32 $0, %globaltimer_lo;", outputs=[Int32])[0]
+
+
+def join(counters: Value, blocks: Value) -> tuple[Value, Value]:
+    """One thread of a block asks for its rank, and for the number of ranks.
+
+    Blocks will wait for each other, so only those that are running may take part. The first
+    keeps the door open until all have come or a short time has passed. A later one gets no rank
+    below the number of ranks, and no work.
+    """
+    door, ranks = counters, counters + _LINE
+    rank = atomic("add.s32", door, 1)
+    first, other = either(rank == 0)
+    with first:
+        opened, waits = _now(), Variable(1)
+        with repeat_while(waits):
+            open_still = (_acquire(door) < blocks) & (_now() - opened < _DOOR_NANOSECONDS)
+            waits.value = select(open_still, 1, 0)
+        atomic("add.s32", ranks, atomic("or.b32", door, _CLOSED))
+    with other:
+        _wait_for(ranks, 1)
+    return rank, _acquire(ranks)
+
+
+class BandRing:
+    """A plane holds one tile of columns for every slot; a band is as many as L2 has room for.
+
+    Each place in the ring has a count of the blocks that have written it and of those that have
+    read it. One thread of a block waits and signals for its role.
+    """
+
+    def __init__(
+        self, gemm: ResidentGemm, planes: Value, counters: Value, slots: Value, ranks: Value
+    ) -> None:
+        self.gemm, self._planes, self._counters = gemm, planes, counters
+        self._slots, self._ranks = slots, ranks
+        self._tiles = gemm.projection.columns // gemm.columns
+        fitting = split(gemm.band_bytes // (2 * gemm.columns), slots)[0]
+        # Several bands, or the combine would overlap nothing.
+        self._width = larger(smaller(fitting, self._tiles // 8), 1)
+        self.bands = parts(self._tiles, self._width)
+
+    def tiles(self, band: Value) -> tuple[Value, Value]:
+        """A band's first tile, and how many it has."""
+        first = band * self._width
+        return first, smaller(self._width, self._tiles - first)
+
+    def plane(self, band: Value, index: Value) -> Rows:
+        row = (split(band, self.gemm.ring)[1] * self._width + index) * self._slots
+        return Rows(element(self._planes, row, 2 * self.gemm.columns), self.gemm.columns)
+
+    def _counter(self, band: Value, reads: bool) -> tuple[Value, Value]:
+        """Its address, and its value when the band's lap begins."""
+        lap, place = split(band, self.gemm.ring)
+        return element(self._counters, 2 + 2 * place + reads, _LINE), lap * self._ranks
+
+    def wait_to_write(self, band: Value) -> None:
+        _wait_for(*self._counter(band, reads=True))
+
+    def wait_to_read(self, band: Value) -> None:
+        address, before = self._counter(band, reads=False)
+        _wait_for(address, before + self._ranks)
+
+    def signal(self, band: Value, reads: bool) -> None:
+        """A reader has used its values by now, so only a writer needs to wait for memory."""
+        order = "relaxed" if reads else "release"
+        asm(f"red.{order}.gpu.global.add.s32 [$0], 1;", self._counter(band, reads)[0])
