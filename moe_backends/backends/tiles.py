@@ -1,6 +1,7 @@
 """Chooses the grouped backends' plans from the layer's shape and the rows an expert can expect."""
 
 from dataclasses import replace
+from itertools import groupby
 
 from moe_backends.backends.base import UNLIMITED
 from moe_backends.config import MoEConfig
@@ -15,12 +16,16 @@ from moe_backends.kernels.plan import (
 )
 from moe_backends.settings import settings
 
-# Up to these rows an expert, nearly every expert fits one small or one middling tile.
-_SMALL_ROWS, _MIDDLING_ROWS = 12, 96
+# Up to these rows an expert, most experts fit one small, one middling or one large tile.
+_SMALL_ROWS, _MIDDLING_ROWS, _LARGE_ROWS = 16, 96, 180
 _JOB_BYTES = 1024
 """Of depth in a job, at least, so that claiming one costs little."""
 _NARROW_BYTES = 384
 """The deepest down projection whose rows stay in shared memory."""
+_SPILLED_BYTES = 64 << 20
+"""Per-expert outputs beyond this mostly go through HBM, unless they are combined in bands."""
+_MULTIPROCESSORS = 132
+"""An H100's. Only speed depends on it."""
 _WHOLE_ROW_TOKENS = 4096
 """Above this batch, scratch is worth more than the launches that bands cost."""
 
@@ -38,9 +43,13 @@ def small_tile_tokens(config: MoEConfig) -> int:
 def grouped_plans(config: MoEConfig, fp8_activations: bool) -> dict[int, Plan]:
     """By the most tokens that each serves, in rising order."""
     limits = {small_tile_tokens(config), _tokens_for_rows(config, _MIDDLING_ROWS)}
-    limits |= {_WHOLE_ROW_TOKENS, UNLIMITED}
-    last_limits = {_plan(config, fp8_activations, limit): limit for limit in sorted(limits)}
-    return {limit: plan for plan, limit in last_limits.items()}
+    limits |= {_tokens_for_rows(config, _LARGE_ROWS), _WHOLE_ROW_TOKENS, UNLIMITED}
+    down = Projection(config, False, fp8_activations)
+    if residence := _residence(down):
+        resident = _resident_tokens(down, residence)
+        limits |= {resident.start - 1, resident[-1]} if resident else set()
+    runs = groupby(sorted(limits), lambda limit: _plan(config, fp8_activations, limit))
+    return {max(run): plan for plan, run in runs}
 
 
 def _plan(config: MoEConfig, fp8_activations: bool, tokens: int) -> GroupedPlan:
@@ -50,7 +59,7 @@ def _plan(config: MoEConfig, fp8_activations: bool, tokens: int) -> GroupedPlan:
     plan = GroupedPlan(config, _tile(up, tokens), down_tile, fp8_activations)
     if down_tile.read_once:
         return plan
-    if residence := _residence(down):
+    if (residence := _residence(down)) and tokens in _resident_tokens(down, residence):
         return replace(plan, down_tile=residence)
     return _in_bands(plan) if tokens > _WHOLE_ROW_TOKENS else plan
 
@@ -65,6 +74,13 @@ def _tile(projection: Projection, tokens: int) -> Tile:
         return Tile(128, (32, 64, 96, 128))
     if tokens > _tokens_for_rows(config, _MIDDLING_ROWS):
         if not projection.scaled:
+            if (
+                projection.gated
+                and projection.columns == 192
+                and tokens > _tokens_for_rows(config, _LARGE_ROWS)
+            ):
+                # One tile holds them all, where two of 128 would gather the tokens twice.
+                return Tile(384, (128,), weights_operand="B")
             return Tile(256, (96, 128, 144, 160, 176, 192))
         if projection.columns % 32 == 0:
             return Tile(256, (128,), weights_operand="B")
@@ -84,6 +100,14 @@ def _residence(down: Projection) -> Residence | None:
         return None
     choices = (Residence(rows) for rows in range(1024, 0, -8))
     return next(choice for choice in choices if ResidentGemm(down, choice).stages >= 4)
+
+
+def _resident_tokens(down: Projection, residence: Residence) -> range:
+    """A batch whose rows do not fit runs in parts, each of which reads all weights again."""
+    config = down.config
+    first = max(_SPILLED_BYTES // (2 * config.top_k * config.hidden_size), 1) + 1
+    fitting = ResidentGemm(down, residence).most_tokens(_MULTIPROCESSORS)
+    return range(first, (UNLIMITED if down.steps <= 2 else fitting) + 1)
 
 
 def _in_bands(plan: GroupedPlan) -> GroupedPlan:

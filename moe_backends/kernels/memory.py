@@ -16,6 +16,9 @@ from moe_backends.kernels.dsl import (
     select,
 )
 
+EVICT_NORMAL, EVICT_FIRST = 0x1000_0000_0000_0000, 0x12F0_0000_0000_0000
+"""L2 policies, as `createpolicy` encodes them."""
+
 
 def shared_base() -> Value:
     """The block's shared memory, aligned as the 128-byte swizzle needs."""
@@ -41,6 +44,17 @@ def load_words(
     if only_if is None:
         return asm(text, address, outputs=[Int32] * words)
     return asm(text, address, update=[otherwise] * words, only_if=only_if)
+
+
+def load_last_use(address: Value, only_if: Value) -> list[Value]:
+    """16 global bytes that nobody reads again, so they should displace nothing in L2."""
+    text = f"ld.global.cg.L2::cache_hint.v4.b32 {operand_list(0, 4)}, [$4], $5;"
+    return asm(text, address, Int64(EVICT_FIRST), update=[0] * 4, only_if=only_if)
+
+
+def discard_line(address: Value, only_if: Value) -> None:
+    """Give up 128 aligned bytes, which spares L2 writing them back."""
+    asm("discard.global.L2 [$0], 128;", address, only_if=only_if)
 
 
 def load_int(address: Value, only_if: Value | None = None, otherwise: int = 0) -> Value:

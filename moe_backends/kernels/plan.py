@@ -114,7 +114,7 @@ class Tile:
     weights_operand: Literal["A", "B"] = "A"
     """As A, weights can be decoded in registers, and tokens come in any multiple of 8."""
     read_once: bool = False
-    """Whether an expert mostly has one tile of tokens, so that L2 should drop its weights first."""
+    """Whether L2 should drop first the weights of an expert that has one tile of tokens."""
     sweep: int = 1
     """The weight tiles that a block takes at a time."""
 
@@ -179,11 +179,6 @@ class Residence:
 
     rows: int
     """That a block has room for."""
-    ring: int = 2
-    band_bytes: int = 8 << 20
-    """A band of outputs is the most tiles of columns that fit this, and at least one."""
-    combine_warps: int = 8
-    read_once: bool = True
 
 
 @dataclass(frozen=True)
@@ -193,22 +188,24 @@ class ResidentGemm:
     projection: Projection
     residence: Residence
     columns = 64
+    band_bytes = 8 << 20
+    """A band of outputs is the most tiles of columns that fit this, and at least one."""
+    most_bands = 3
+    """In L2 at a time."""
+    counter_bytes = 128 * (2 + 2 * most_bands)
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "residence"), name)
+    @property
+    def rows(self) -> int:
+        return self.residence.rows
 
     @property
     def tile(self) -> Tile:
-        return Tile(self.columns, (64,), "B", self.residence.read_once)
+        return Tile(self.columns, (64,), "B", read_once=True)
 
     def most_tokens(self, blocks: Any) -> Any:
         """Whose rows fit this many blocks, however they are routed. A multiple of 8."""
         config = self.projection.config
         return (blocks * self.rows - 7 * config.num_experts) // (8 * config.top_k) * 8
-
-    @property
-    def counter_bytes(self) -> int:
-        return 128 * (2 + 2 * self.ring)
 
     @cached_property
     def stages(self) -> int:
@@ -231,6 +228,8 @@ class ResidentGemm:
             weight_scales=stages * steps * 32,
             full=8 * stages,
             empty=8 * stages,
+            writable=8 * self.most_bands,
+            written=8 * self.most_bands,
             segment_count=4,
             rank=8,
         )
@@ -269,7 +268,7 @@ class GroupedPlan:
         top_k, hidden, inner = config.top_k, config.hidden_size, config.intermediate_size
         tile_table = (16 * (config.num_experts + 1), _parts(16 * top_k, 8))
         if isinstance(down := self.down, ResidentGemm):
-            outputs = down.ring * down.band_bytes, down.ring * top_k * down.columns * 2
+            outputs = down.most_bands * down.band_bytes, 2 * top_k * down.columns * 2
             counters = down.counter_bytes
         else:
             outputs, counters = (0, top_k * down.band_columns * 2), 0

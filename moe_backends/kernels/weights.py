@@ -7,14 +7,13 @@ from cutlass import Int64, Uint8
 from cutlass.experimental import cuda
 
 from moe_backends.kernels.arguments import Arguments
-from moe_backends.kernels.dsl import Value, asm, element, parts, smaller, split
-from moe_backends.kernels.memory import copy_async
+from moe_backends.kernels.dsl import Value, asm, element, parts, select, smaller, split
+from moe_backends.kernels.memory import EVICT_FIRST, EVICT_NORMAL, copy_async
 from moe_backends.kernels.pipeline import Barrier
 from moe_backends.kernels.plan import STEP_BYTES, Projection
 from moe_backends.kernels.threads import lane_index
 
 SPREAD_ROWS = 32
-_EVICT_NORMAL, _EVICT_FIRST = 0x1000_0000_0000_0000, 0x12F0_0000_0000_0000
 
 
 @dataclass(frozen=True)
@@ -81,7 +80,14 @@ class WeightTile:
         return self.projection.gated and self.run == 8
 
     def fetch(
-        self, tensor_map: Any, target: Value, full: Barrier, expert: Value, tile: Value, step: Value
+        self,
+        tensor_map: Any,
+        target: Value,
+        full: Barrier,
+        expert: Value,
+        tile: Value,
+        step: Value,
+        alone: Value = True,
     ) -> None:
         """Start one step's copy, whose bytes the barrier must expect. One thread calls this."""
         boxes: list[tuple[Value, ...]]
@@ -106,7 +112,9 @@ class WeightTile:
                 target + index * (self.bytes // len(boxes)),
                 tensor_map_address(tensor_map),
                 full.address,
-                Int64(_EVICT_FIRST if self.read_once else _EVICT_NORMAL),
+                select(alone, Int64(EVICT_FIRST), EVICT_NORMAL)
+                if self.read_once
+                else Int64(EVICT_NORMAL),
                 *at,
             )
 

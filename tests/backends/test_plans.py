@@ -12,12 +12,12 @@ from moe_backends.backends.base import UNLIMITED
 from moe_backends.backends.cutlass import CutlassMoE
 from moe_backends.kernels.plan import GroupedPlan, Tile
 from tests.support.case import captured
-from tests.support.shapes import DENSE, GROUPED, SHAPES, Target, on
+from tests.support.shapes import DENSE, GROUPED, SHAPES, Target, config_of, on
 
 AUTO = [Target("auto", "fp8_block")]
 
 
-@on("common", "experts_160", "one_expert", "experts_384", targets=GROUPED + DENSE)
+@on("common", "experts_160", "one_expert", "experts_384", "narrow", targets=GROUPED + DENSE)
 def test_both_ends_of_every_plan(case):
     limits = list(case.backend.plans(case.config))[:-1]
     case.check(case.inputs, *limits, *(limit + 1 for limit in limits))
@@ -34,13 +34,33 @@ def test_16_bit_weights_as_operand_b(new_case, monkeypatch, weight_rows):
 
 
 @pytest.mark.parametrize("blocks", [1, 7, 1000])
-@on("common", targets=GROUPED + DENSE)
+@on("common", "narrow", targets=GROUPED + DENSE)
 def test_any_number_of_blocks_gives_the_same_bits(case, monkeypatch, blocks):
     batches = [case.inputs(tokens) for tokens in case.sizes(3, 300, 9000)]
     expected = [case.layer(*batch) for batch in batches]
     monkeypatch.setattr(compiled, "_multiprocessors", lambda device: blocks)
     for batch, result in zip(batches, expected, strict=True):
         assert torch.equal(case.layer(*batch), result)
+
+
+@on("narrow", targets=GROUPED[::2])
+def test_resident_rows_give_the_same_bits_beside_other_work(case):
+    busy, side = torch.randn(4096, 4096, device="cuda"), torch.cuda.Stream()
+    for tokens in (1500, 5000, 9000, 25_000):
+        case.check(case.inputs, tokens)
+        case.check_logits(case.logit_inputs, tokens)
+        x, ids, shares = case.inputs(tokens)
+        ids[::3, 0], ids[1::2, 1] = -1, 7
+        first = case.layer(x, ids, shares)
+        case.assert_right(first, case.exact(x, ids, shares), tokens)
+        for turn in range(30):
+            # Other values in between, so that a stale band could not pass for a fresh one.
+            case.layer(-x, ids, shares)
+            if turn % 3 == 0:
+                with torch.cuda.stream(side):
+                    busy @ busy
+            assert torch.equal(case.layer(x, ids, shares), first)
+    torch.cuda.synchronize()
 
 
 def launches(case, tokens):
@@ -90,8 +110,19 @@ def test_small_tiles_serve_small_batches_until_switched_off(target, set_env):
     assert list(plans(config).values()) == rest
 
 
-@on("common", targets=GROUPED[::2], worker="-paths")
+@on("narrow", targets=GROUPED[::2], worker="-paths")
 def test_narrow_experts_combine_in_the_down_projection_until_switched_off(new_case, set_env):
-    assert names(launches(new_case(), 900))[3:] == ["resident_down"]
+    assert names(launches(new_case(), 2000))[3:] == ["resident_down"]
     set_env(MOEB_DISABLE="resident_combine")
-    assert names(launches(new_case(), 900))[3:] == ["grouped_down", "combine"]
+    assert names(launches(new_case(), 2000))[3:] == ["grouped_down", "combine"]
+
+
+@pytest.mark.parametrize("target", GROUPED + DENSE, ids="-".join)
+@pytest.mark.parametrize("shape", SHAPES)
+def test_plans_cover_rising_token_counts_with_rising_scratch(shape, target):
+    config, backend = config_of(shape, target), available_backends()[target.backend]
+    limits = list(backend.plans(config))
+    assert limits == sorted(limits) and limits[-1] == backend.MAX_TOKENS
+    edges = sorted(limit + step for limit in limits[:-1] for step in (0, 1))
+    sizes = [backend(config, 90).scratch_bytes(tokens) for tokens in edges]
+    assert sizes == sorted(sizes)

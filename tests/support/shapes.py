@@ -38,6 +38,7 @@ SHAPES = {
     "experts_384": _shape(384, 22, 256, 704, _BIASED_SOFTPLUS, scale_block=64),
     "experts_1024": _shape(1024, 8, 128, 128, _GROUPED_SIGMOID),
     "one_rank": _shape(5, 4, 256, 384, {"correction_bias": True}, num_global_experts=16),
+    "narrow": _shape(48, 9, 2560, 128),
     "vast_weights": _shape(1024, 4, 2048, 640, _BIASED_SIGMOID),
 }
 ORDINARY_SHAPES = [name for name in SHAPES if name != "vast_weights"]

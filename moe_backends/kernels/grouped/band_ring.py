@@ -76,6 +76,13 @@ class BandRing:
         # Several bands, or the combine would overlap nothing.
         self._width = larger(smaller(fitting, self._tiles // 8), 1)
         self.bands = parts(self._tiles, self._width)
+        # A third band hides the counters' latency. It pays where outputs outweigh weights, for as
+        # long as L2 holds it.
+        self._size = select((fitting > 0) & (fitting <= 2), gemm.most_bands, 2)
+
+    def locate(self, band: Value) -> tuple[Value, Value]:
+        """A band's lap of the ring, and its place in it."""
+        return split(band, self._size)
 
     def tiles(self, band: Value) -> tuple[Value, Value]:
         """A band's first tile, and how many it has."""
@@ -83,12 +90,12 @@ class BandRing:
         return first, smaller(self._width, self._tiles - first)
 
     def plane(self, band: Value, index: Value) -> Rows:
-        row = (split(band, self.gemm.ring)[1] * self._width + index) * self._slots
+        row = (self.locate(band)[1] * self._width + index) * self._slots
         return Rows(element(self._planes, row, 2 * self.gemm.columns), self.gemm.columns)
 
     def _counter(self, band: Value, reads: bool) -> tuple[Value, Value]:
         """Its address, and its value when the band's lap begins."""
-        lap, place = split(band, self.gemm.ring)
+        lap, place = self.locate(band)
         return element(self._counters, 2 + 2 * place + reads, _LINE), lap * self._ranks
 
     def wait_to_write(self, band: Value) -> None:

@@ -3,13 +3,20 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from cutlass import cute
+from cutlass import Int32, cute
 
 from moe_backends.kernels.arguments import Arguments
-from moe_backends.kernels.dsl import Value, element, parts, select, split
+from moe_backends.kernels.dsl import Value, element, larger, parts, select, split
 from moe_backends.kernels.grouped.rows import Rows
 from moe_backends.kernels.launch import Kernel
-from moe_backends.kernels.memory import load_float, load_int, load_words, store
+from moe_backends.kernels.memory import (
+    discard_line,
+    load_float,
+    load_int,
+    load_last_use,
+    load_words,
+    store,
+)
 from moe_backends.kernels.numeric import fma, pack_all, unpack
 from moe_backends.kernels.plan import GroupedGemm, GroupedPlan
 from moe_backends.kernels.routing import has_logits
@@ -17,10 +24,13 @@ from moe_backends.kernels.threads import (
     from_lane,
     lane_index,
     start_next_kernel,
+    sync_warp,
     thread_index,
     wait_for_inputs,
 )
 
+_CACHED_BYTES = 32 << 20
+"""About what L2 still holds of the outputs when the down projection ends."""
 _LOADS = 10
 """The most that a thread keeps in flight."""
 
@@ -43,6 +53,8 @@ def load_route(kernel: Kernel, args: Arguments, slot: Value, only_if: Value) -> 
 class Combine(Kernel[GroupedPlan]):
     name = "combine"
     threads = 128
+    # Room for all of a thread's loads at once, which the assembler would trade for more threads.
+    blocks_per_sm = 8
 
     def __init__(self, plan: GroupedPlan, down: GroupedGemm) -> None:
         super().__init__(plan)
@@ -69,10 +81,21 @@ class Combine(Kernel[GroupedPlan]):
             for first in range(0, top_k, _LOADS):
                 slots = range(first, min(first + _LOADS, top_k))
                 rows = [from_lane(my_row, slot) for slot in slots]
-                pieces = [
-                    load_words(outputs.address(r, column), 16, inside & (r >= 0)) for r in rows
-                ]
+                sources = [(outputs.address(row, column), inside & (row >= 0)) for row in rows]
+                # A band is far larger than L2, where its last rows should wait for their turn.
+                if self.plan.bands > 1:
+                    pieces = [load_last_use(*source) for source in sources]
+                else:
+                    pieces = [load_words(at, 16, real) for at, real in sources]
                 yield from zip([from_lane(my_weight, slot) for slot in slots], pieces, strict=True)
 
         words = weighted_sum(terms(), self.config.dtype)
         store(out.address(token, out_column), *words, only_if=inside)
+        if outputs.pitch % 128 == 0:
+            # Each eight lanes have read one line of every row. Only the last rows are still in L2.
+            recent = larger(args.tokens * top_k - _CACHED_BYTES // outputs.pitch, 0)
+            aligned = Int32(outputs.values) & 127 == 0
+            sync_warp()
+            for first in range(0, top_k, 8):
+                row = from_lane(my_row, first + (lane & 7))
+                discard_line(outputs.address(row, column & -64), inside & aligned & (row >= recent))

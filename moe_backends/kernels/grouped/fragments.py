@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from moe_backends.kernels.dsl import Registers, Value, split
+from moe_backends.kernels.dsl import Registers, Value, parts, split
 from moe_backends.kernels.grouped.stages import MMA_WARPGROUPS
 from moe_backends.kernels.numeric import swiglu
 from moe_backends.kernels.plan import Projection, Tile
@@ -48,7 +48,9 @@ class Fragments:
             self.warp_weight_row, self.warp_token = self.group_weight_row + 16 * place, 0
         else:
             # Scaled sums need a second set of registers, for which 256 rows leave no room.
-            self.block_rows = min(tile.weight_rows, 128 if projection.scaled else 256)
+            self.block_rows = tile.weight_rows // parts(
+                tile.weight_rows, 128 if projection.scaled else 256
+            )
             self.blocks = tile.weight_rows // self.block_rows
             self.group_weight_row, self.group_token = 0, self.warpgroup * MMA_ROWS
             self.warp_weight_row, self.warp_token = 0, self.group_token + 16 * place

@@ -109,7 +109,9 @@ class Gemm(Kernel[GroupedPlan]):
             stage.empty.wait(cursor.phase ^ 1)
             with one_lane():
                 stage.full.arrive_and_expect(self.weights.bytes)
-                self.weights.fetch(tensor_map, stage.weights, stage.full, job.expert, tile, step)
+                self.weights.fetch(
+                    tensor_map, stage.weights, stage.full, job.expert, tile, step, job.alone
+                )
             if self.projection.scaled:
                 self.weights.fetch_scales(args, stage.weight_scales, job.expert, tile, step)
                 stage.full.arrive_after_copies()

@@ -63,6 +63,9 @@ from moe_backends.kernels.threads import (
 from moe_backends.kernels.weights import prefetch_tensor_map
 
 _MMA_WARPS = MMA_THREADS // WARP
+_FIRST_COMBINER = MMA_THREADS + 3 * WARP
+"""One warp fetches weights, and two spare the MMA warps the latency of the ring's counters."""
+_COMBINERS = 8 * WARP
 _UNITS = 8
 """Of 16 bytes, in a row of a plane or of one step."""
 _MMA_BARRIER, _SHARE_BARRIER, _COMBINE_BARRIER = 1, 2, 3
@@ -70,14 +73,13 @@ _MMA_BARRIER, _SHARE_BARRIER, _COMBINE_BARRIER = 1, 2, 3
 
 class ResidentDown(Kernel[GroupedPlan]):
     name = "resident_down"
+    threads = _FIRST_COMBINER + _COMBINERS
     blocks_per_sm = 1
 
     def __init__(self, plan: GroupedPlan, gemm: ResidentGemm) -> None:
         super().__init__(plan)
         self.gemm, self.shared_bytes = gemm, gemm.shared.fixed
         self.weights = weight_tile(gemm.projection, gemm.tile)
-        self.combine_threads = gemm.combine_warps * WARP
-        self.threads = MMA_THREADS + WARP + self.combine_threads
 
     def grid(self, args: Arguments) -> tuple[Value, Value]:
         return args.multiprocessors, 1
@@ -88,9 +90,13 @@ class ResidentDown(Kernel[GroupedPlan]):
     def run(self, args: Arguments, tensor_map: Any) -> None:
         gemm, shared, thread = self.gemm, uniform(shared_base()), thread_index()
         scale_lanes = WARP * gemm.projection.scaled
-        for name, arrivals in (("full", 1 + scale_lanes), ("empty", _MMA_WARPS)):
-            barrier = Barrier(shared + gemm.shared.offset(name), thread)
-            barrier.initialize(arrivals, thread < gemm.stages)
+        for name, count, arrivals in (
+            ("full", gemm.stages, 1 + scale_lanes),
+            ("empty", gemm.stages, _MMA_WARPS),
+            ("writable", gemm.most_bands, 1),
+            ("written", gemm.most_bands, _MMA_WARPS),
+        ):
+            Barrier(shared + gemm.shared.offset(name), thread).initialize(arrivals, thread < count)
         publish_barriers()
         wait_for_inputs()
         place = shared + gemm.shared.offset("rank")
@@ -132,11 +138,12 @@ class _Block:
         with multiplies:
             self._multiply(warp)
         with others:
-            fetches, combines = either(warp == _MMA_WARPS)
-            with fetches:
+            with when(warp == _MMA_WARPS):
                 self._fetch_weights(tensor_map)
-            with combines:
-                self._combine(thread_index() - MMA_THREADS - WARP)
+            with when((warp == _MMA_WARPS + 1) | (warp == _MMA_WARPS + 2)):
+                self._pass_bands(opens=warp == _MMA_WARPS + 1)
+            with when(warp >= _FIRST_COMBINER // WARP):
+                self._combine(thread_index() - _FIRST_COMBINER)
 
     def _operands(self, slot: Value, step: int, place: Value) -> Operands:
         gemm, index = self.gemm, slot * self.projection.steps + step
@@ -216,11 +223,10 @@ class _Block:
         fragments = Fragments(self.projection, self.gemm.tile, place)
         multiplier = Multiplier(self.kernel.weights, fragments)
         epilogue = DirectEpilogue(self.kernel.weights, fragments)
-        cursor, turn, leads = RingCursor(self.gemm.stages), Variable(warpgroup), thread_index() == 0
+        cursor, turn = RingCursor(self.gemm.stages), Variable(warpgroup)
         with loop(0, self.ring.bands) as band:
-            with when(leads):
-                self.ring.wait_to_write(band)
-            sync_team(_MMA_BARRIER, MMA_THREADS)
+            lap, ring_place = self.ring.locate(band)
+            Barrier(self._shared("writable"), ring_place).wait(lap & 1)
             with (
                 self._each_share(band, loads=True),
                 loop(0, self.ring.tiles(band)[1]) as index,
@@ -241,12 +247,22 @@ class _Block:
                 sync_warp()
                 Barrier(self._shared("empty"), cursor.slot).arrive(lane_index() == 0)
                 cursor.advance()
-            sync_team(_MMA_BARRIER, MMA_THREADS)
-            with when(thread_index() == WARP):
+            Barrier(self._shared("written"), ring_place).arrive(lane_index() == 0)
+
+    def _pass_bands(self, opens: Value) -> None:
+        """One thread tells the MMA warps that a band is free, another the grid that it is full."""
+        with when(lane_index() == 0), loop(0, self.ring.bands) as band:
+            lap, place = self.ring.locate(band)
+            before, after = either(opens)
+            with before:
+                self.ring.wait_to_write(band)
+                Barrier(self._shared("writable"), place).arrive()
+            with after:
+                Barrier(self._shared("written"), place).wait(lap & 1)
                 self.ring.signal(band, reads=False)
 
     def _combine(self, thread: Value) -> None:
-        args, top_k, threads = self.args, self.top_k, self.kernel.combine_threads
+        args, top_k, threads = self.args, self.top_k, _COMBINERS
         out = Rows(args.out, self.projection.columns)
         share = parts(args.tokens, self.ranks)
         start = self.rank * share

@@ -34,6 +34,8 @@ class Job(NamedTuple):
     first_row: Value
     first_tile: Value
     expert: Value
+    alone: Value = None
+    """Whether these are the expert's only rows. Only the claiming warp knows."""
 
 
 class TileTable:
@@ -73,7 +75,13 @@ class TileTable:
         height = shape >> 16
         sweep, place = split((shape & 0xFF) * self.sweeps + sweep, (shape >> 8) & 0xFF)
         rows = select(real, smaller(rows - place * height, height), 0)
-        return Job(rows, first_row + place * height, sweep * self.gemm.tile.sweep, expert)
+        return Job(
+            rows,
+            first_row + place * height,
+            sweep * self.gemm.tile.sweep,
+            expert,
+            shape & 0xFFFF == 0x100,
+        )
 
 
 class JobQueue:
@@ -102,7 +110,7 @@ class JobQueue:
         with repeat_while(rows):
             job = table.job(index.value, jobs)
             leads = lane_index() == 0
-            store(self._jobs + 16 * cursor.slot, *job, only_if=leads)
+            store(self._jobs + 16 * cursor.slot, *job[:4], only_if=leads)
             Barrier(self._ready, cursor.slot).arrive(leads)
             cursor.advance()
             rows.value = job.rows
