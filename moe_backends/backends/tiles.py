@@ -111,10 +111,10 @@ def _resident_tokens(down: Projection, residence: Residence) -> range:
 
 
 def _in_bands(plan: GroupedPlan) -> GroupedPlan:
-    """The fewest bands that need half of what a layer of separate launches keeps between them."""
+    """The fewest bands that halve the scratch of a layer of separate launches, or come nearest."""
     config = plan.config
     hidden, inner = config.hidden_size, config.intermediate_size
     budget = config.top_k * (max(inner, hidden) + max(2 * inner, hidden))
     most = min(MAX_BANDS, max(hidden // 256, 1))
     choices = [replace(plan, bands=bands) for bands in range(1, most + 1)]
-    return next((choice for choice in choices if choice.scratch.per_token < budget), choices[-1])
+    return min(choices, key=lambda choice: max(choice.scratch.per_token, budget - 1))

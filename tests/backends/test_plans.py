@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from moe_backends import available_backends
+from moe_backends import MoEConfig, available_backends
 from moe_backends.backends import compiled
 from moe_backends.backends.base import UNLIMITED
 from moe_backends.backends.cutlass import CutlassMoE
@@ -126,3 +126,8 @@ def test_plans_cover_rising_token_counts_with_rising_scratch(shape, target):
     edges = sorted(limit + step for limit in limits[:-1] for step in (0, 1))
     sizes = [backend(config, 90).scratch_bytes(tokens) for tokens in edges]
     assert sizes == sorted(sizes)
+
+
+def test_no_band_is_added_that_saves_no_scratch():
+    config = MoEConfig(num_experts=32, top_k=8, hidden_size=1024, intermediate_size=512)
+    assert CutlassMoE.plans(config)[UNLIMITED].bands == 2
