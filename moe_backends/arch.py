@@ -17,6 +17,18 @@ BLACKWELL_RTX = frozenset({120, 121})
 FAMILIES = (AMPERE, ADA, HOPPER, BLACKWELL, THOR, BLACKWELL_RTX)
 KNOWN_SMS = frozenset[int]().union(*FAMILIES)
 
+_GPUS = {
+    80: "a30 a100 a800",
+    86: "a10 a10g a40 rtx3090",
+    89: "l4 l20 l40 l40s rtx4090",
+    90: "h20 h100 h200 h800 gh200",
+    100: "b100 b200 gb200",
+    103: "b300 gb300",
+    120: "rtx5090 rtxpro6000",
+    121: "gb10",
+}
+SM_OF_GPU = {name: sm for sm, names in _GPUS.items() for name in names.split()}
+
 
 def sm_name(sm: int | None) -> str:
     """How messages spell a device."""

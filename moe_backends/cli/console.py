@@ -27,16 +27,32 @@ def note(message: object) -> None:
 
 
 @contextmanager
+def as_command_error() -> Iterator[None]:
+    """Around a call whose `ValueError` is about the user's input."""
+    from pydantic import ValidationError
+
+    try:
+        yield
+    except ValidationError:
+        raise  # `one_line_messages` shortens it.
+    except ValueError as error:
+        raise CommandError(error) from error
+
+
+@contextmanager
 def one_line_messages() -> Iterator[None]:
     """Show warnings and expected errors with no traceback, and exit with 1 after an error."""
     from pydantic import ValidationError
 
     from moe_backends.errors import UnsupportedError
     from moe_backends.models.errors import ModelError, one_line
+    from moe_backends.settings import settings
 
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
+            with as_command_error():
+                settings()
             yield
     except BrokenPipeError:
         raise  # The reader has gone, as after `| head`, and typer exits quietly.

@@ -4,18 +4,27 @@ from typing import Annotated
 
 import typer
 
-from moe_backends.cli.console import CommandError
+from moe_backends.arch import SM_OF_GPU, device_sm, pick_device
+from moe_backends.cli.console import CommandError, as_command_error
 
 MODEL_HELP = (
     "A bundled shape, a model folder, a config.json, a hub name, or "
     "experts,top_k,hidden,intermediate,format. Append :tp8 for one of 8 ranks."
 )
 _MOST_TOKENS = 2**20
+_SMS = range(50, 1000)
 
+Model = Annotated[str, typer.Argument(help=MODEL_HELP)]
+Backend = Annotated[str, typer.Option(help="A backend's name, or auto.")]
 Tokens = Annotated[list[str], typer.Option(metavar="N,...", help="Batch sizes.")]
 TensorParallel = Annotated[
     int, typer.Option("--tp", help="Take one rank's share of a layer split this many ways.")
 ]
+ExpertParallel = Annotated[
+    int, typer.Option("--ep", help="Deal whole experts out to this many ranks.")
+]
+Gpu = Annotated[str | None, typer.Option(metavar="NAME", help="A GPU, such as h100.")]
+Sm = Annotated[int | None, typer.Option(help="A compute capability without its dot, such as 90.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")]
 
 
@@ -39,8 +48,20 @@ def backend_name(name: str) -> str:
     """The name as the backend spells it."""
     from moe_backends.registry import AUTO, find_backend
 
-    try:
+    with as_command_error():
         backend = find_backend(name)
-    except ValueError as error:
-        raise CommandError(error) from error
     return backend.name if backend else AUTO
+
+
+def target_sm(gpu: str | None, sm: int | None) -> int | None:
+    """The SM that `--gpu` or `--sm` names, or else this machine's if it has a GPU."""
+    if gpu is not None and sm is not None:
+        raise CommandError("give --gpu or --sm, but not both")
+    if gpu is not None:
+        name = "".join(filter(str.isalnum, gpu.lower())).removeprefix("nvidia")
+        if name not in SM_OF_GPU:
+            raise CommandError(f"unknown GPU {gpu!r}; give --sm, or one of {', '.join(SM_OF_GPU)}")
+        return SM_OF_GPU[name]
+    if sm is not None and sm not in _SMS:
+        raise CommandError(f"--sm is {sm}, expected a compute capability without its dot, as in 90")
+    return sm or device_sm(pick_device())

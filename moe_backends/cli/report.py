@@ -1,5 +1,6 @@
-"""Prints measurements as tables or as JSON."""
+"""Prints results as tables or as JSON."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -31,13 +32,26 @@ def print_json(**content: object) -> None:
     typer.echo(to_json(content, indent=2, inf_nan_mode="null").decode())
 
 
-def print_table(report: LayerReport) -> None:
-    config = report.config
+def describe(config: MoEConfig) -> str:
     stored = config.dtype if config.quant == "none" else config.quant
+    return (
+        f"top {config.top_k} of {config.routed_experts} experts, "
+        f"{config.hidden_size} x {config.intermediate_size}, {stored}"
+    )
+
+
+def print_section(title: str, rows: Iterable[Sequence[str]]) -> None:
+    """Aligned columns of which the last may be long: it is never cut or broken."""
+    rows = list(rows)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    if lines:
+        typer.echo("\n".join([title, *lines, ""]))
+
+
+def print_table(report: LayerReport) -> None:
     console().print(
-        f"\n{report.model}: top {config.top_k} of {config.num_experts} experts, "
-        f"{config.hidden_size} x {config.intermediate_size}, {stored}, {report.weights} weights",
-        soft_wrap=True,
+        f"\n{report.model}: {describe(report.config)}, {report.weights} weights", soft_wrap=True
     )
     rows = [_cells(result) for result in report.results]
     headers = [header for header in rows[0] if any(row[header] for row in rows)]

@@ -11,8 +11,8 @@ DEFAULT_TOKENS = ["1,16,256"]
 
 
 def run(
-    model: Annotated[str, typer.Argument(help=options.MODEL_HELP)] = "granite-3.1-1b",
-    backend: Annotated[str, typer.Option(help="A backend's name, or auto.")] = "auto",
+    model: options.Model = "granite-3.1-1b",
+    backend: options.Backend = "auto",
     tokens: options.Tokens = DEFAULT_TOKENS,
     tp: options.TensorParallel = 1,
     layer: Annotated[

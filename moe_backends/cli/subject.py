@@ -20,19 +20,42 @@ class Subject:
     name: str
     whole: MoEConfig
     tp_size: int
-    config: MoEConfig
-    """One rank's share of `whole`."""
+    ep_size: int
+    shares: tuple[MoEConfig, ...]
+    """Each distinct share of `whole` that a rank holds, rank 0's first."""
     files: ModelFiles | None
 
+    @property
+    def config(self) -> MoEConfig:
+        return self.shares[0]
+
     @classmethod
-    def parse(cls, model: str, tp_size: int) -> Self:
+    def parse(cls, model: str, tp_size: int, ep_size: int = 1) -> Self:
         """A `:tpN` at the end of `model` wins over `tp_size`."""
         if suffixed := _RANKS.fullmatch(model):
             model, tp_size = suffixed[1], int(suffixed[2])
         files = None if _SHAPE.fullmatch(model) else ModelFiles(model)
         whole = read_config(files) if files else _parse_shape(model)
+        if ep_size != 1:
+            if tp_size not in (1, ep_size):
+                raise CommandError(
+                    f"--tp {tp_size} does not go with --ep {ep_size}: vLLM deals whole experts "
+                    "out to all of its ranks, so give --ep alone"
+                )
+            return cls(model, whole, 1, ep_size, _deal_experts(whole, ep_size), files)
         name = model if tp_size == 1 else f"{model}:tp{tp_size}"
-        return cls(name, whole, tp_size, shard(whole, tp_size), files)
+        return cls(name, whole, tp_size, 1, (shard(whole, tp_size),), files)
+
+
+def _deal_experts(whole: MoEConfig, ranks: int) -> tuple[MoEConfig, ...]:
+    """As in vLLM, the first ranks take one more each of the experts that are left over."""
+    experts = whole.num_experts
+    if not 1 <= ranks <= experts:
+        raise CommandError(f"--ep is {ranks}, expected a number from 1 to the {experts} experts")
+    return tuple(
+        whole.model_copy(update={"num_experts": count, "num_global_experts": experts})
+        for count in dict.fromkeys((-(-experts // ranks), experts // ranks))
+    )
 
 
 def _parse_shape(text: str) -> MoEConfig:

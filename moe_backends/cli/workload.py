@@ -14,11 +14,21 @@ from moe_backends.routing import route
 _SEED = 0
 # A larger layer would keep the reference busy for many minutes.
 _CPU_BYTES = 6 * 2**30
+_ABOVE_ANY_GPU = 2**40
 
 
 def stored_bytes(config: MoEConfig) -> int:
     specs = get_format(config.quant).tensors(config).values()
     return sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in specs)
+
+
+def require_plausible(config: MoEConfig) -> None:
+    """For a GPU that is not at hand, and whose memory is therefore unknown."""
+    if stored_bytes(config) > _ABOVE_ANY_GPU:
+        raise CommandError(
+            "one rank's share of this layer is above 1 TiB, which no GPU holds: check its sizes, "
+            "or split it with --tp or --ep"
+        )
 
 
 def require_memory(config: MoEConfig, tokens: int, device: torch.device) -> None:

@@ -5,22 +5,16 @@ import sys
 import pytest
 import torch
 from safetensors.torch import save_file
-from typer.testing import CliRunner
 
 from moe_backends.backends.reference import ReferenceMoE
-from moe_backends.cli import app
 from moe_backends.cli.bench import DEFAULT_MODELS
 from moe_backends.cli.subject import Subject
 from moe_backends.models.files import bundled_models
+from tests.cli.calling import error_of, invoke, report
 
 SHAPE = "8,2,256,128,bf16"
 
 pytestmark = pytest.mark.usefixtures("no_override")
-
-
-@pytest.fixture
-def no_gpu(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
 
 
 @pytest.fixture
@@ -40,20 +34,11 @@ def folder(tmp_path):
     return folder
 
 
-def invoke(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-
-
-def report(*arguments):
-    result = invoke(*arguments, "--json")
-    assert result.exit_code == 0, result.output
-    return json.loads(result.stdout)
-
-
 def test_help_imports_nothing_heavy():
     script = (
         "import sys; from moe_backends.cli import app\n"
-        "for command in 'run', 'bench': app([command, '--help'], standalone_mode=False)\n"
+        "for command in 'explain', 'list', 'run', 'bench', 'warmup':\n"
+        "    app([command, '--help'], standalone_mode=False)\n"
         "print(sorted({'torch', 'vllm', 'cutlass'} & set(sys.modules)))"
     )
     output = subprocess.check_output([sys.executable, "-c", script], text=True)
@@ -143,12 +128,7 @@ def test_the_default_layers_are_bundled():
     ],
 )
 def test_an_error_is_one_line(no_gpu, arguments, message):
-    result = invoke(*arguments)
-    assert result.exit_code == 1
-    assert result.stdout == ""
-    [line] = result.stderr.splitlines()
-    assert line.startswith("error: ")
-    assert message in line
+    assert message in error_of(*arguments)
 
 
 @pytest.mark.gpu
