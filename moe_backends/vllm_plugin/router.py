@@ -1,7 +1,10 @@
 """Whether our kernels may stand in for vLLM's router, and what they must then compute."""
 
+import sys
+
 import torch
 from vllm.config import VllmConfig
+from vllm.model_executor.layers.fused_moe.router.custom_routing_router import CustomRoutingRouter
 from vllm.model_executor.layers.fused_moe.router.fused_moe_router import FusedMoERouter
 from vllm.model_executor.layers.fused_moe.router.fused_topk_bias_router import FusedTopKBiasRouter
 from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
@@ -22,7 +25,7 @@ def why_ids(runner: MoERunner, vllm_config: VllmConfig) -> str | None:
     if type(runner) is not MoERunner:
         return f"the model has its own {type(runner).__name__}"
     router, moe = runner.router, runner.moe_config
-    if type(router) not in KnownRouter.__args__:
+    if type(router) not in KnownRouter.__args__ and not _is_llama4(router):
         return f"the router is a {type(router).__name__}"
 
     bias = correction_bias(router)
@@ -33,7 +36,6 @@ def why_ids(runner: MoERunner, vllm_config: VllmConfig) -> str | None:
         "routed experts are returned": vllm_config.aux_output_config.enable_return_routed_experts,
         "routes depend on token ids": moe.has_hash_routing or router.bias_vl is not None,
         "routes are adjusted after routing": moe.require_decomposed_backend,
-        "the router weight goes on the input": runner.routed_experts.apply_router_weight_on_input,
         # A converted copy would go stale when only the gate is reloaded.
         "the correction bias is not float32": bias is not None and bias.dtype != torch.float32,
         # vLLM then ignores the groups, and without a bias the scoring and the scale too.
@@ -42,8 +44,11 @@ def why_ids(runner: MoERunner, vllm_config: VllmConfig) -> str | None:
     return next((reason for reason, present in obstacles.items() if present), None)
 
 
-def routing_of(router: KnownRouter) -> Routing:
+def routing_of(router: KnownRouter | CustomRoutingRouter) -> Routing:
     """Read from the router: the layer's copy of these options can hold some that vLLM ignores."""
+    if isinstance(router, CustomRoutingRouter):
+        # Llama 4 takes the sigmoid after its top-k, which picks the same experts.
+        return Routing(scoring="sigmoid", renormalize=False)
     return Routing.model_validate(
         {
             "scoring": router.scoring_func,
@@ -58,3 +63,13 @@ def routing_of(router: KnownRouter) -> Routing:
 
 def correction_bias(router: FusedMoERouter) -> torch.Tensor | None:
     return getattr(router, "e_score_correction_bias", None)
+
+
+def _is_llama4(router: FusedMoERouter) -> bool:
+    # A router can hold the function only if its module is imported already.
+    llama4 = sys.modules.get("vllm.model_executor.models.llama4")
+    return (
+        llama4 is not None
+        and type(router) is CustomRoutingRouter
+        and router.custom_routing_function is llama4.Llama4MoE.custom_routing_function
+    )

@@ -97,8 +97,11 @@ class ServedLayer:
 
     def _fuse_routing(self) -> str | None:
         """Switch to logits, or say which backend could not follow."""
-        routing = routing_of(self._moe_runner.router)
-        config = MoEConfig.model_validate(dict(self.config) | {"routing": routing})
+        routing = {
+            "routing": routing_of(self._moe_runner.router),
+            "router_weight_on_input": self._layer.apply_router_weight_on_input,
+        }
+        config = MoEConfig.model_validate(dict(self.config) | routing)
         for backend, _ in self.resolution.spans:
             if not backend.ROUTES_LOGITS:
                 return f"{backend.name} takes no logits"

@@ -15,6 +15,13 @@ from moe_backends.formats import activation_dtype, get_format
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 BF16 = MoEConfig(num_experts=64, top_k=4, hidden_size=256, intermediate_size=128)
 FP8 = BF16.model_copy(update={"quant": "fp8_block"})
+LLAMA4 = BF16.model_copy(
+    update={
+        "top_k": 1,
+        "router_weight_on_input": True,
+        "routing": Routing(scoring="sigmoid", renormalize=False),
+    }
+)
 
 
 def fp8(block=(128, 128)):
@@ -62,6 +69,17 @@ def router_options(routing):
         options |= {"num_expert_group": routing.num_groups, "topk_group": routing.top_groups}
         options["use_grouped_topk"] = True
     return options
+
+
+def llama4_options():
+    """How Llama 4 asks vLLM for its routing."""
+    from vllm.model_executor.models.llama4 import Llama4MoE
+
+    return {
+        "custom_routing_function": Llama4MoE.custom_routing_function,
+        "apply_router_weight_on_input": True,
+        "renormalize": False,
+    }
 
 
 def top_k_then_sigmoid(hidden_states, gating_output, topk, renormalize):

@@ -12,11 +12,13 @@ from tests.vllm_plugin.engine import (
     BF16,
     DEVICE,
     FP8,
+    LLAMA4,
     ROUTINGS,
     batch,
     build,
     compressed_fp8,
     engine_config,
+    llama4_options,
     router_options,
 )
 
@@ -106,6 +108,20 @@ def test_we_pick_the_experts_that_vllm_picks(routing):
             # One wrong expert would hide in the batch's error, but not in its row's.
             worst_row = ((result - expected).norm(dim=1) / expected.norm(dim=1)).max()
             assert worst_row < 0.02
+
+
+def test_llama_4s_routing_is_fused():
+    layer = serving(build(config=LLAMA4, **llama4_options())).load()
+    for backend, _ in layer.method.served.resolution.spans:
+        if reason := backend.rejection(LLAMA4, layer.method.served.runner.sm):
+            pytest.skip(f"{backend.name}: {reason}")
+    assert layer.method.is_monolithic
+    for tokens in TOKENS:
+        x, logits = batch(tokens)
+        # Weights near a half, so that one applied twice or to the output would show.
+        logits -= 2
+        expected = layer.exact_with_vllm_routing(x, logits)
+        assert relative_error(layer(x, logits), expected) < limit(layer, tokens)
 
 
 def test_a_graph_follows_a_reload_under_expert_parallelism():

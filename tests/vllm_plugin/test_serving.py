@@ -13,12 +13,14 @@ from tests.vllm_plugin.engine import (
     BF16,
     DEVICE,
     FP8,
+    LLAMA4,
     ROUTINGS,
     batch,
     build,
     compressed_fp8,
     engine_config,
     fp8,
+    llama4_options,
     router_options,
     top_k_then_sigmoid,
 )
@@ -102,7 +104,6 @@ def test_a_scale_that_vllm_puts_on_the_output_counts_once():
         ("not float32", {"e_score_correction_bias": torch.zeros(64, dtype=torch.bfloat16)}),
         ("token ids", {"hash_indices_table": torch.zeros(10, 4, dtype=torch.int32)}),
         ("load balancing", {"enable_eplb": True}),
-        ("on the input", {"apply_router_weight_on_input": True}),
     ],
 )
 def test_other_routing_stays_with_vllm(logged, reason, options):
@@ -143,6 +144,25 @@ def test_the_router_weight_on_the_input_counts_once():
     ids, shares = routes("ids", logits - 2, config)
     expected = layer.exact(x * shares.to(x.dtype), ids, torch.ones_like(shares))
     assert_right(layer, layer(x, logits - 2), expected)
+
+
+def test_llama_4s_routing_is_fused(kernels, monkeypatch):
+    monkeypatch.setattr(available_backends()["grouped"], "unsupported", lambda config, sm: None)
+    shared = torch.nn.Linear(256, 256, device=DEVICE, dtype=torch.bfloat16).requires_grad_(False)
+    layer = build(config=LLAMA4, shared_experts=shared, **llama4_options()).load()
+    assert layer.method.served.config == LLAMA4
+    x, logits = batch(9)
+    assert_right(layer, layer(x, logits), layer.exact_with_vllm_routing(x, logits) + shared(x))
+    assert kernels[0][1].logits is not None
+
+
+def test_llama_4_takes_ids_where_a_backend_cannot_weight_the_input(logged):
+    layer = build(config=LLAMA4, **llama4_options()).load()
+    x, logits = batch(9)
+    shares, ids = layer.runner.router.select_experts(x, logits)
+    expected = layer.exact(x * shares.to(x.dtype), ids, torch.ones_like(shares))
+    assert_right(layer, layer(x, logits), expected)
+    assert "cannot: the router weight on the input" in logged("INFO")[0]
 
 
 def test_the_reference_serves_when_asked_for(logged):
