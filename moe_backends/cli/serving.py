@@ -9,13 +9,9 @@ from moe_backends.backends.base import LAST_RESORT
 from moe_backends.cli.subject import Subject
 from moe_backends.config import MoEConfig, Routing
 from moe_backends.factory import Resolution, resolve
+from moe_backends.models.families import GPT_OSS_EXPERTS
 from moe_backends.models.files import ModelFiles
 from moe_backends.registry import AUTO
-
-# All that the plugin passes on, whatever a backend could run.
-_QUANT_MODES = ("none", "fp8_block")
-_ACTIVATIONS = ("swiglu", "geglu", "geglu_tanh")
-_FP8_QUANTIZERS = ("fp8", "compressed-tensors")
 
 
 @dataclass(frozen=True)
@@ -59,30 +55,37 @@ def _from_ids(config: MoEConfig) -> MoEConfig:
 
 
 def _obstacle(subject: Subject) -> str | None:
-    config = subject.config
-    quantizer = _quantizer(subject.files) if subject.files else "fp8"
-    if quantizer == "compressed-tensors" and config.scale_block != subject.whole.scale_block:
+    """What vLLM's own loaders cannot give the plugin, which takes every layer that they can."""
+    config, whole = subject.config, subject.whole
+    stated = _quantization(subject.files) if subject.files else {"quant_method": "fp8"}
+    method = stated.get("quant_method")
+    is_split = config.scale_block != whole.scale_block or config.group_size != whole.group_size
+    if method == "compressed-tensors" and is_split:
         return "vLLM refuses ranks that split compressed-tensors' blocks: use fewer, or --ep"
-    obstacles = {
-        f"{config.quant} weights": config.quant not in _QUANT_MODES,
-        f"the activation {config.activation}": config.activation not in _ACTIVATIONS,
-        "SwiGLU with an alpha or a beta": (config.swiglu_alpha, config.swiglu_beta) != (1, 0),
-        f"block FP8 from checkpoints other than {' and '.join(_FP8_QUANTIZERS)}": (
-            config.quant == "fp8_block" and quantizer not in _FP8_QUANTIZERS
-        ),
-    }
-    return next((f"the plugin does not take {what}" for what, on in obstacles.items() if on), None)
+    is_padded = config.intermediate_size * subject.tp_size != whole.intermediate_size
+    if is_padded and not _is_gpt_oss(subject.files):
+        return f"vLLM's ranks cut the groups of {config.quant}: use fewer, or --ep"
+    if method == "gptq" and config.zero_points:
+        return "vLLM refuses GPTQ with zero points"
+    keeps_fine_scales = method in ("fp8", "compressed-tensors") or "quantized_layers" in stated
+    if config.quant in ("fp8_block", "fp8_channel") and not keeps_fine_scales:
+        return f"vLLM does not load experts in {config.quant} from this kind of checkpoint"
+    return None
 
 
-def _quantizer(files: ModelFiles) -> object:
-    """The `quant_method` by which vLLM picks the class that holds the weights."""
+def _is_gpt_oss(files: ModelFiles | None) -> bool:
+    return files is not None and files.config().get("model_type") in GPT_OSS_EXPERTS
+
+
+def _quantization(files: ModelFiles) -> dict[str, object]:
+    """The entries by which vLLM picks the class that holds the weights."""
     entries = files.config()
     for part in entries, *entries.values():
         if isinstance(part, dict):
             stated = part.get("quantization_config") or part.get("compression_config")
             if isinstance(stated, dict):
-                return stated.get("quant_method")
-    return None
+                return stated
+    return {}
 
 
 def _command(subject: Subject, backend: str | None) -> str:

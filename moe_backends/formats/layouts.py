@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from moe_backends.errors import UnsupportedError
-from moe_backends.formats.nibbles import as_bytes, pack, unpack
+from moe_backends.formats.nibbles import as_bytes, unpack
 
 _CODES_IN_INT32 = 8
+_AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
+"""The nibble of each column: an int32 holds its four even columns and then its four odd ones."""
 
 
 def gpt_oss_codes(blocks: Tensor) -> Tensor:
@@ -31,7 +33,16 @@ def gptq_codes(qweight: Tensor) -> Tensor:
 
 def awq_codes(qweight: Tensor) -> Tensor:
     """int32 [K, N/8] to uint8 [N, K/2]."""
-    return pack(_unpack_awq(qweight).mT).contiguous()
+    *stack, inputs, words = qweight.shape
+    pairs = as_bytes(qweight).unflatten(-1, (words, -1))
+    codes = pairs.new_empty(*stack, words, _CODES_IN_INT32, inputs // 2)
+    # One column of each eight at a time: unpacking all would take several times the memory.
+    for column, place in enumerate(_AWQ_PLACES):
+        holder, shift = pairs[..., place // 2].mT, 4 * (place % 2)
+        target = codes[..., column, :]
+        target.copy_(holder[..., ::2]).bitwise_right_shift_(shift).bitwise_and_(15)
+        target.bitwise_or_((holder[..., 1::2] >> shift).bitwise_left_shift_(4))
+    return codes.flatten(-3, -2)
 
 
 def by_output(scales: Tensor) -> Tensor:
@@ -54,11 +65,12 @@ def gptq_zero_points(qzeros: Tensor, version: int = 1) -> Tensor:
 
 def awq_zero_points(qzeros: Tensor) -> Tensor:
     """int32 [G, N/8] to uint8 [N, G]."""
-    return by_output(_unpack_awq(qzeros))
+    by_word = unpack(qzeros).unflatten(-1, (-1, _CODES_IN_INT32))
+    return by_output(by_word[..., _AWQ_PLACES].flatten(-2))
 
 
 def compressed_zero_points(packed: Tensor) -> Tensor:
-    """compressed-tensors' int32 [N/8, G] to uint8 [N, G]."""
+    """compressed-tensors' int32 [N/8, G], or uint8 [N/2, G], to uint8 [N, G]."""
     return by_output(unpack(packed.mT))
 
 
@@ -75,9 +87,3 @@ def exactly(scales: Tensor, dtype: torch.dtype) -> Tensor:
     if not scales.is_floating_point() or not torch.equal(converted.float(), scales.float()):
         raise UnsupportedError(f"scales of {scales.dtype} cannot be held exactly in {dtype}")
     return converted
-
-
-def _unpack_awq(packed: Tensor) -> Tensor:
-    """Each int32 holds its four even columns and then its four odd ones."""
-    halves = unpack(packed).unflatten(-1, (-1, 2, _CODES_IN_INT32 // 2))
-    return halves.mT.flatten(-3)

@@ -16,14 +16,8 @@ from vllm.model_executor.layers.fused_moe.modular_kernel import (
 )
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
 
-from moe_backends.config import Activation
+from moe_backends.vllm_plugin.activation import ACTIVATIONS
 from moe_backends.vllm_plugin.served import ServedLayer
-
-ACTIVATIONS: dict[MoEActivation, Activation] = {
-    MoEActivation.SILU: "swiglu",
-    MoEActivation.GELU: "geglu",
-    MoEActivation.GELU_TANH: "geglu_tanh",
-}
 
 
 class Experts(FusedMoEExpertsModular):
@@ -54,7 +48,7 @@ class Experts(FusedMoEExpertsModular):
 
     @staticmethod
     def _supports_no_act_and_mul() -> bool:
-        return False
+        return True
 
     @staticmethod
     def _supports_activation(activation: MoEActivation) -> bool:

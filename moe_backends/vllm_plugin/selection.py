@@ -16,12 +16,16 @@ from moe_backends.config import MoEConfig
 from moe_backends.errors import OverrideError, UnsupportedError
 from moe_backends.factory import current_override, resolve, select
 from moe_backends.registry import AUTO, find_backend
-from moe_backends.vllm_plugin.experts import ACTIVATIONS, Experts
+from moe_backends.vllm_plugin.activation import activation_fields, is_interleaved
+from moe_backends.vllm_plugin.experts import Experts
 from moe_backends.vllm_plugin.log import warn_once
-from moe_backends.vllm_plugin.methods import METHODS, ServedMethod
+from moe_backends.vllm_plugin.methods import subclass_of
+from moe_backends.vllm_plugin.methods.base import ServedMethod
 from moe_backends.vllm_plugin.served import ServedLayer
 
 Build = Callable[[], FusedMoEMethodBase]
+
+_SCALES_SPAN_ROWS = ("fp8_block", "fp8_tensor", "nvfp4")
 
 
 def choose_method(
@@ -48,8 +52,8 @@ def choose_method(
 def _take_over(layer: RoutedExperts, request: str, build: Build) -> ServedMethod:
     _check_deployment(layer)
     method = _build_without_kernel(build)
-    _check_unpadded(layer, method)
     config = _describe(layer, method)
+    _check_storage(layer, method, config)
     sm = device_sm(pick_device())
     override = current_override()
     # `select` is strict under an override. Without one it would warn outside vLLM's log.
@@ -63,7 +67,8 @@ def _take_over(layer: RoutedExperts, request: str, build: Build) -> ServedMethod
         warn_once(resolution.fallback_message)
 
     method.experts_cls = Experts
-    method.served = ServedLayer(layer, method.scale_suffix, config, resolution, sm)
+    names = {ours: stored.name for ours, stored in method.parameters_of(config).items()}
+    method.served = ServedLayer(layer, names, config, resolution, sm)
     return method
 
 
@@ -72,13 +77,15 @@ def _check_deployment(layer: RoutedExperts) -> None:
     _, objection = Experts.is_supported_config(Experts, moe, None, None, moe.activation_format)
     if objection:
         raise UnsupportedError(f"our {objection}")
+    model = vllm_config.model_config
+    model_type = model.hf_text_config.model_type if model else ""
     unsupported = {
         "expert substitution": moe.require_partial_expert_execution,
         "fusing shared experts": layer.expert_map_manager.num_fused_shared_experts > 0,
         "elastic expert parallelism": vllm_config.parallel_config.enable_elastic_ep,
         "offloading weights to the CPU": vllm_config.offload_config.uva.cpu_offload_gb > 0,
-        "SwiGLU with an alpha or a beta": moe.swiglu_alpha not in (None, 1)
-        or moe.swiglu_beta not in (None, 0),
+        # Ergo hooks it into vLLM's own experts after loading, and stops if it finds others.
+        "Ergo's norm of each expert's output": model_type.startswith("ergo"),
     }
     for feature, in_use in unsupported.items():
         if in_use:
@@ -93,23 +100,29 @@ def _build_without_kernel(build: Build) -> ServedMethod:
     except AssertionError as error:
         # Some methods insist on a kernel. A real fault shows again in the ordinary build.
         raise UnsupportedError("their weight format is not implemented") from error
-    # A subclass may store other tensors, so the type must match exactly.
-    if type(method) not in METHODS:
-        raise UnsupportedError(f"the format of {type(method).__name__} is not implemented")
-    method.__class__ = METHODS[type(method)]
+    method.__class__ = subclass_of(type(method))
     assert isinstance(method, ServedMethod)
     return method
 
 
-def _check_unpadded(layer: RoutedExperts, method: ServedMethod) -> None:
-    """Our kernels would read the padding, which vLLM does not always fill."""
+def _stored_sizes(layer: RoutedExperts, method: ServedMethod) -> tuple[int, int]:
     moe = layer.moe_config
-    stored = method.maybe_roundup_sizes(
+    return method.maybe_roundup_sizes(
         moe.hidden_dim, moe.intermediate_size_per_partition, moe.in_dtype, moe.moe_parallel_config
     )
+
+
+def _check_storage(layer: RoutedExperts, method: ServedMethod, config: MoEConfig) -> None:
+    moe = layer.moe_config
+    stored = config.hidden_size, config.intermediate_size
     loaded = moe.hidden_dim_unpadded, moe.intermediate_size_per_partition_unpadded
-    if stored != loaded:
+    # Our kernels read the padding, which vLLM does not always fill.
+    if stored != loaded and not method.pads_with_zeros:
         raise UnsupportedError(f"vLLM pads their hidden and intermediate size {loaded} to {stored}")
+    if config.bias and not method.holds_biases:
+        raise UnsupportedError(f"{type(method).__name__} does not load their biases")
+    if is_interleaved(moe) and config.quant in _SCALES_SPAN_ROWS:
+        raise UnsupportedError(f"gate and up rows that alternate share {config.quant} scales")
 
 
 def _describe(layer: RoutedExperts, method: ServedMethod) -> MoEConfig:
@@ -117,21 +130,20 @@ def _describe(layer: RoutedExperts, method: ServedMethod) -> MoEConfig:
     moe = layer.moe_config
     if layer.params_dtype != moe.in_dtype:
         raise UnsupportedError(f"the layer is {layer.params_dtype} in a {moe.in_dtype} model")
+    hidden_size, intermediate_size = _stored_sizes(layer, method)
     fields = {
         "num_experts": moe.num_local_experts,
         "num_global_experts": None
         if layer.expert_map_manager.expert_map is None
         else moe.num_experts,
         "top_k": moe.experts_per_token,
-        "hidden_size": moe.hidden_dim,
-        "intermediate_size": moe.intermediate_size_per_partition,
+        "hidden_size": hidden_size,
+        "intermediate_size": intermediate_size,
         "dtype": str(moe.in_dtype).removeprefix("torch."),
-        "activation": ACTIVATIONS[moe.activation],
-        "swiglu_limit": moe.swiglu_limit,
         "bias": moe.has_bias,
     }
     try:
-        return MoEConfig.model_validate(fields | method.weight_format())
+        return MoEConfig.model_validate(fields | activation_fields(moe) | method.weight_format())
     except ValidationError as error:
         problem = error.errors()[0]
         field = f"{problem['loc'][0]} is {problem['input']}: " if problem["loc"] else ""

@@ -15,6 +15,7 @@ from moe_backends.config import MoEConfig
 from moe_backends.factory import Resolution
 from moe_backends.runner import Runner
 from moe_backends.vllm_plugin.log import announce
+from moe_backends.vllm_plugin.parameters import format_view
 from moe_backends.vllm_plugin.router import correction_bias, routing_of, why_ids
 
 
@@ -26,7 +27,7 @@ class ServedLayer:
     def __init__(
         self,
         layer: RoutedExperts,
-        scale_suffix: str | None,
+        parameter_names: dict[str, str],
         config: MoEConfig,
         resolution: Resolution,
         sm: int | None,
@@ -35,7 +36,7 @@ class ServedLayer:
         self.resolution = resolution
         self.takes_logits = False
         self._layer = layer
-        self._scale_suffix = scale_suffix
+        self._parameter_names = parameter_names
         self._sm = sm
         self._vllm_config = get_current_vllm_config()
         self._modules: dict[str, Any] = self._vllm_config.compilation_config.static_forward_context
@@ -52,12 +53,10 @@ class ServedLayer:
     @cached_property
     def weights(self) -> Weights:
         """Read at the first call: a reload shows its hook parameters that it then discards."""
-        names = {"w13": "w13_weight", "w2": "w2_weight"}
-        if self._scale_suffix:
-            names |= {f"{part}_scale": f"{part}_{self._scale_suffix}" for part in ("w13", "w2")}
-        if self.config.bias:
-            names |= {"w13_bias": "w13_bias", "w2_bias": "w2_bias"}
-        tensors = {ours: getattr(self._layer, theirs) for ours, theirs in names.items()}
+        tensors: dict[str, Tensor | None] = {
+            ours: format_view(getattr(self._layer, theirs))
+            for ours, theirs in self._parameter_names.items()
+        }
         tensors["expert_map"] = self._layer.expert_map
         if self.takes_logits:
             # The router's own storage, so that a captured graph follows a reload.

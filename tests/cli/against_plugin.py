@@ -19,9 +19,10 @@ from moe_backends.cli.subject import Subject
 from moe_backends.models.files import ModelFiles
 from moe_backends.runner import Runner
 from moe_backends.vllm_plugin.flag import flag_values
-from tests.vllm_plugin.conftest import vllm_process  # noqa: F401
+from tests.vllm_plugin.checkpoints import FAMILIES, SIZES
+from tests.vllm_plugin.conftest import cuda_platform, vllm_process  # noqa: F401
 from tests.vllm_plugin.engine import build, compressed_fp8, engine_config, fp8, top_k_then_sigmoid
-from tests.vllm_plugin.test_selection import cuda_platform, pretend_sm  # noqa: F401
+from tests.vllm_plugin.test_selection import pretend_sm  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("no_override", "cuda_platform")
 
@@ -106,6 +107,30 @@ def test_the_ids_path_has_no_routing():
     options = {"custom_routing_function": top_k_then_sigmoid, "apply_router_weight_on_input": True}
     built = started(build(config=config, **options).experts).config
     assert_same_key(built, served_forms(config)[-1])
+
+
+@pytest.mark.parametrize("name", [name for name in FAMILIES if "mxfp4" not in name])
+def test_the_plugin_builds_each_format_as_read(name, tmp_path):
+    family, path = FAMILIES[name], tmp_path / "config.json"
+    entries = {
+        "model_type": "gpt_oss" if family.options else "mixtral",
+        "num_local_experts": SIZES.num_experts,
+        "num_experts_per_tok": SIZES.top_k,
+        "hidden_size": SIZES.hidden_size,
+        "intermediate_size": SIZES.intermediate_size,
+        "quantization_config": family.stated or None,
+    }
+    path.write_text(json.dumps(entries))
+    built = started(family.build().experts).config
+    assert_same_key(built, served_forms(MoEConfig.from_pretrained(path))[-1])
+
+
+@pytest.mark.parametrize("tp", [1, 4, 8])
+def test_gpt_oss_gets_the_same_share(tp):
+    subject = Subject.parse("gpt-oss-120b", tp)
+    whole = subject.whole.model_copy(update={"num_experts": 4})
+    built = started(FAMILIES["gpt_oss_mxfp4"].build(config=whole, tp_size=tp).experts).config
+    assert_same_key(built, subject.config.model_copy(update={"num_experts": 4}))
 
 
 @pytest.mark.parametrize(("tp", "ep"), [(2, 1), (3, 1), (4, 1), (1, 2), (1, 3)])

@@ -96,9 +96,9 @@ def test_why_a_backend_that_could_run_does_not(model, install, set_env):
         ({}, ["--sm", 120], "SM 120 is not in"),
         ({"hidden_size": 250}, [], "no multiple of 16"),
         ({"num_local_experts": 60000}, [], "is above 1024"),
-        ({"hidden_act": "relu2"}, ["--backend", "reference"], "activation relu2"),
-        ({"quantization_config": {"quant_method": "mxfp4"}}, ["--backend", "reference"], "mxfp4"),
-        ({"quantization_config": {"quant_algo": "fp8_pb_wo"}}, [], "checkpoints other than"),
+        ({"quantization_config": {"quant_method": "mxfp4"}}, ["--tp", 8], "cut the groups"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 4, "sym": False}}, [], "GPTQ"),
+        ({"quantization_config": {"quant_algo": "fp8_pb_wo"}}, [], "this kind of checkpoint"),
         ({"quantization_config": COMPRESSED}, ["--tp", 2], "vLLM refuses"),
     ],
 )
@@ -109,10 +109,17 @@ def test_a_layer_that_is_left_to_vllm(model, changes, options, reason):
     assert "--moe-backend" not in command
 
 
-def test_vllm_weights_the_input_so_kernels_serve_llama_4(model):
+@pytest.mark.parametrize("name", bundled_models())
+def test_the_plugin_takes_every_bundled_layer(name):
+    found = report("explain", name, "--backend", "reference", "--tp", 4)
+    assert found["vllm"]["command"].endswith(" moeb_reference")
+
+
+def test_vllm_weights_the_input_for_a_kernel_that_cannot(model, install):
+    install(fake("kernel", 10), ReferenceMoE)
     found = report("explain", model(model_type="llama4"))
     assert found["ranges"][0]["backend"] == ReferenceMoE.name
-    assert found["vllm"]["backends"].startswith("densegemm")
+    assert found["vllm"]["backends"] == "kernel"
 
 
 def test_a_byte_order_mark_and_crlf_change_nothing(model):

@@ -65,7 +65,7 @@ def test_a_cache_that_cannot_be_written_is_an_error(folder):
     [
         ([SHAPE], "as in --sm 90"),
         ([SHAPE, "--sm", 120], "no kernel for this layer on SM 120"),
-        (["gpt-oss-120b", "--sm", 90], "quant mode mxfp4"),
+        (["4,2,250,32,bf16", "--sm", 90], "hidden_size 250"),
         (["8,2,1600000,1600000,bf16", "--sm", 90], "no GPU holds"),
     ],
 )

@@ -48,6 +48,18 @@ def workspace(no_override):
 
 
 @pytest.fixture
+def cuda_platform(monkeypatch):
+    """vLLM chooses a kernel for unquantized weights only on a platform that it knows."""
+    from vllm.platforms import PlatformEnum, current_platform
+    from vllm.platforms.interface import DeviceCapability
+
+    if not current_platform.is_cuda():
+        hopper = staticmethod(lambda device_id=0: DeviceCapability(9, 0))
+        monkeypatch.setattr(current_platform, "_enum", PlatformEnum.CUDA)
+        monkeypatch.setattr(type(current_platform), "get_device_capability", hopper)
+
+
+@pytest.fixture
 def logged():
     """Our messages of one level, as they reach the logger whose handler prints vLLM's log."""
     from vllm.logger import _print_warning_once

@@ -1,12 +1,14 @@
 """Builds vLLM's real MoE layer without an engine around it, on the GPU if there is one."""
 
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import torch
 from vllm.config import DeviceConfig, KernelConfig, VllmConfig, set_current_vllm_config
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
 from vllm.model_executor.layers.quantization import get_quantization_config
+from vllm.model_executor.model_loader import reload
 
 from moe_backends import MoEConfig, Routing, Weights
 from moe_backends.backends.reference import exact
@@ -121,6 +123,17 @@ class Layer:
 
     def load(self):
         self.load_checkpoint()
+        return self.finish_loading()
+
+    def reload(self, load):
+        """Directly where the checkpoint's layout was recorded, and otherwise layer by layer."""
+        with set_current_vllm_config(self.vllm_config):
+            reload.start_reload(self.runner)
+            load(self)
+            untied = SimpleNamespace(word_embeddings_untied_by_checkpoint=False)
+            reload.finish_reload(self.runner, untied, torch.device(DEVICE))
+
+    def finish_loading(self):
         with set_current_vllm_config(self.vllm_config):
             self.method.process_weights_after_loading(self.experts)
         return self

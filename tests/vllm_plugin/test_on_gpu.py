@@ -1,13 +1,18 @@
 """Our kernels inside vLLM's layer, against vLLM's own routers. Each test compiles kernels."""
 
+import time
+
 import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 from vllm.model_executor.model_loader import reload
+from vllm.model_executor.model_loader.reload import direct
 
+from moe_backends import UnsupportedError, use_backend
 from moe_backends.formats import get_format, relative_error
 from moe_backends.routing import route
 from tests.support.case import captured
+from tests.vllm_plugin.checkpoints import BF16_FAMILY, FAMILIES, SIZES, Checkpoint
 from tests.vllm_plugin.engine import (
     BF16,
     DEVICE,
@@ -21,6 +26,7 @@ from tests.vllm_plugin.engine import (
     llama4_options,
     router_options,
 )
+from tests.vllm_plugin.test_activations import ACTIVATIONS, RELU2, UNGATED
 
 pytestmark = pytest.mark.gpu
 
@@ -35,7 +41,7 @@ def serving(layer):
 
 def limit(layer, tokens):
     backend = layer.method.served.resolution.backend_for(tokens)
-    return get_format(layer.config.quant).error_limit(backend.QUANTIZES_ACTIVATIONS)
+    return get_format(layer.method.served.config.quant).error_limit(backend.QUANTIZES_ACTIVATIONS)
 
 
 def kernels_launched(function):
@@ -122,6 +128,64 @@ def test_llama_4s_routing_is_fused():
         logits -= 2
         expected = layer.exact_with_vllm_routing(x, logits)
         assert relative_error(layer(x, logits), expected) < limit(layer, tokens)
+
+
+def serving_family(family, **options):
+    try:
+        # Under an override, a layer without a kernel raises its reason.
+        with use_backend("auto"):
+            return family.build("moeb", custom_routing_function=None, **options)
+    except UnsupportedError as reason:
+        pytest.skip(str(reason))
+
+
+def assert_gives(layer, run, checkpoint, tokens, *activation):
+    x, logits = batch(tokens, SIZES)
+    shares, ids = layer.runner.router.select_experts(x, logits)
+    error = relative_error(run(x, logits), checkpoint.exact(x, ids, shares, *activation))
+    assert error < limit(layer, tokens)
+
+
+@pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
+def test_each_family_eager_and_in_a_graph_that_follows_a_reload(family):
+    layer, checkpoint = serving_family(family), Checkpoint(family)
+    checkpoint.load_into(layer)
+    direct.record_checkpoint_layout(layer.runner)
+    assert layer.finish_loading().method.is_monolithic
+    for tokens in TOKENS:
+        assert_gives(layer, layer, checkpoint, tokens)
+    replays = {tokens: captured(layer, *batch(tokens, SIZES)) for tokens in (100, 3)}
+
+    checkpoint = Checkpoint(family)
+    layer.reload(checkpoint.load_into)
+    for tokens, replay in replays.items():
+        assert_gives(layer, replay, checkpoint, tokens)
+
+
+@pytest.mark.parametrize("name", ["gpt_oss_in_halves", "situ_bounded", "geglu", "relu2"])
+def test_activations(name):
+    options, activation = (ACTIVATIONS | {"relu2": (UNGATED, RELU2)})[name]
+    checkpoint = Checkpoint(BF16_FAMILY, gated=options is not UNGATED)
+    layer = checkpoint.served_by(serving_family(BF16_FAMILY, **options))
+    for tokens in TOKENS:
+        assert_gives(layer, layer, checkpoint, tokens, activation)
+
+
+@pytest.mark.huge
+@pytest.mark.parametrize("name", ["gpt_oss_mxfp4", "gptq", "awq", "compressed_int4_zeros"])
+def test_converting_a_large_layer_is_quick_and_takes_little_memory(name):
+    sizes = {"num_experts": 128, "hidden_size": 4096, "intermediate_size": 1536}
+    layer = FAMILIES[name].build(config=SIZES.model_copy(update=sizes))
+    # The first conversion in a process also loads torch's kernels.
+    FAMILIES[name].build().finish_loading()
+    torch.cuda.synchronize()
+    torch.cuda.reset_peak_memory_stats()
+    before, start = torch.cuda.memory_allocated(), time.perf_counter()
+    layer.finish_loading()
+    torch.cuda.synchronize()
+    assert time.perf_counter() - start < 0.5
+    weights = sum(each.nbytes for each in layer.experts.parameters())
+    assert torch.cuda.max_memory_allocated() - before < 0.1 * weights
 
 
 def test_a_graph_follows_a_reload_under_expert_parallelism():

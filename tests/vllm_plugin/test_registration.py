@@ -16,7 +16,8 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from moe_backends import available_backends
 from moe_backends.vllm_plugin import flag, register, version
 from moe_backends.vllm_plugin.experts import Experts
-from moe_backends.vllm_plugin.methods import METHODS, ServedMethod
+from moe_backends.vllm_plugin.methods.base import ServedMethod
+from tests.vllm_plugin.checkpoints import FAMILIES
 
 
 def parameters(function):
@@ -112,9 +113,11 @@ class TestVllmIsAsWeExpect:
         assert parameters(stock)[1:4] == ["layer_name", "params_dtype", "moe_config"]
         assert "_get_quant_method" in stock.__code__.co_names
 
-    @pytest.mark.parametrize("stock", METHODS)
-    def test_the_overridden_methods(self, stock):
-        assert METHODS[stock].__name__ == stock.__name__
+    @pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
+    def test_the_overridden_methods(self, family):
+        method = type(family.build().method)
+        stock = method.__bases__[1]
+        assert method.__name__ == stock.__name__
         assert parameters(ServedMethod.apply) == parameters(stock.apply)
         ours = parameters(ServedMethod.apply_monolithic)
         assert parameters(stock.apply_monolithic)[: len(ours)] == ours

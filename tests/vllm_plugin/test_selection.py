@@ -1,16 +1,18 @@
 """Which layers we take, with the installed backends and a pretended GPU. No kernel is loaded."""
 
+from dataclasses import replace
+from types import SimpleNamespace
+
 import pytest
 import torch
 from vllm.config import LoRAConfig
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
-from vllm.model_executor.layers.quantization import get_quantization_config
-from vllm.platforms import PlatformEnum, current_platform
-from vllm.platforms.interface import DeviceCapability
+from vllm.models.ergo.configs import ErgoConfig
 
-from moe_backends import UnsupportedError, available_backends, use_backend
+from moe_backends import UnsupportedError, available_backends, resolve, use_backend
 from moe_backends.errors import OverrideError
 from moe_backends.vllm_plugin import selection
+from tests.vllm_plugin.checkpoints import FAMILIES, online
 from tests.vllm_plugin.engine import (
     BF16,
     FP8,
@@ -19,15 +21,6 @@ from tests.vllm_plugin.engine import (
     engine_config,
     fp8,
 )
-
-
-@pytest.fixture
-def cuda_platform(monkeypatch):
-    """vLLM chooses a kernel for unquantized weights only on a platform that it knows."""
-    if not current_platform.is_cuda():
-        hopper = staticmethod(lambda device_id=0: DeviceCapability(9, 0))
-        monkeypatch.setattr(current_platform, "_enum", PlatformEnum.CUDA)
-        monkeypatch.setattr(type(current_platform), "get_device_capability", hopper)
 
 
 @pytest.fixture(autouse=True)
@@ -76,47 +69,108 @@ class OwnChoice(RoutedExperts):
 @pytest.mark.parametrize(
     ("reason", "options"),
     [
-        ("SWIGLUOAI", {"activation": "swigluoai"}),
-        ("activation geglu", {"activation": "gelu"}),
-        ("act_and_mul", {"activation": "relu2_no_mul", "ckpt_names": ("up", "down", None)}),
-        ("clamped", {"swiglu_limit": 7.0}),
-        ("alpha", {"swiglu_alpha": 1.7}),
-        ("bias", {"has_bias": True}),
+        ("SWIGLUSTEP", {"activation": "swiglustep"}),
+        ("GELU_NO_MUL", {"activation": "gelu_no_mul", "ckpt_names": ("up", "down", None)}),
+        ("takes no swiglu_limit", {"activation": "situ", "swiglu_limit": 7.0}),
+        ("needs the activation swiglu", {"activation": "gelu", "swiglu_alpha": 1.7}),
         ("float32", {"params_dtype": torch.float32}),
         ("pads", {"intermediate_size_unpadded": 96}),
         ("OwnChoice", {"routed_experts_cls": OwnChoice}),
     ],
 )
-def test_an_option_without_a_kernel(cuda_platform, logged, reason, options):
+def test_an_option_that_the_plugin_declines(cuda_platform, logged, reason, options):
+    assert_left_to_vllm(logged, reason, lambda: options, flag="moeb_reference")
+
+
+@pytest.mark.parametrize(
+    ("reason", "options"),
+    [
+        ("activation geglu", {"activation": "gelu"}),
+        ("activation relu2", {"activation": "relu2_no_mul", "ckpt_names": ("up", "down", None)}),
+        ("clamped", {"swiglu_limit": 7.0}),
+        ("clamped", {"activation": "swigluoai"}),
+        ("alpha", {"swiglu_alpha": 1.7}),
+        ("bias", {"has_bias": True}),
+    ],
+)
+def test_an_option_without_a_kernel(cuda_platform, kernels, logged, reason, options):
     assert_left_to_vllm(logged, reason, lambda: options)
 
 
-def named(method, **config):
-    return get_quantization_config(method).from_config(config)
+def test_ergo_keeps_the_experts_that_it_hooks_into(cuda_platform, logged):
+    def name_the_model(vllm_config):
+        stated = SimpleNamespace(model_type=ErgoConfig.model_type)
+        model = SimpleNamespace(dtype=torch.bfloat16, hf_config=stated, hf_text_config=stated)
+        vllm_config.model_config = model
+
+    assert_left_to_vllm(logged, "Ergo", prepare=name_the_model, flag="moeb_reference")
 
 
-def int4(**grouping):
-    weights = {"num_bits": 4, "type": "int", "symmetric": True}
-    return compressed_tensors("pack-quantized", weights | grouping)
+def changed(name, **entries):
+    family = FAMILIES[name]
+    return replace(family, stated=family.stated | entries).quant_config
 
 
-FORMATS = {
-    "fp8_tensor": lambda: fp8(None),
-    "fp8_oblong": lambda: fp8((64, 128)),
-    "fp8_small_block": lambda: fp8((16, 16)),
-    "mxfp4": lambda: named("mxfp4"),
-    "int4_group": lambda: int4(strategy="group", group_size=32),
-    "int4_channel": lambda: int4(strategy="channel"),
-    "gptq": lambda: named("auto_gptq", bits=4, group_size=128, desc_act=False, sym=True),
-    "awq": lambda: named("auto_awq", bits=4, group_size=128, zero_point=True),
-    "nvfp4": lambda: named("modelopt_fp4", quant_algo="NVFP4", group_size=16),
+def integers(bits=4, **grouping):
+    weights = {"num_bits": bits, "type": "int", "symmetric": True}
+    return lambda: compressed_tensors("pack-quantized", weights | grouping)
+
+
+INTERLEAVED = {"activation": "swigluoai"}
+DECLINED = {
+    "64x128": (lambda: fp8((64, 128)), {}),
+    "scale_block is 16": (lambda: fp8((16, 16)), {}),
+    "weight format is not implemented": (integers(strategy="channel"), {}),
+    "group_size is 16": (integers(strategy="group", group_size=16), {}),
+    "int8 weights": (integers(8, strategy="group", group_size=32), {}),
+    "with 8 bits": (changed("gptq", bits=8), {}),
+    "a whole row": (changed("gptq", group_size=-1), {}),
+    "packed for marlin": (changed("gptq", checkpoint_format="marlin"), {}),
+    "`dynamic`": (changed("gptq", dynamic={"+:.*experts.*": {"group_size": 64}}), {}),
+    "gptq_v2": (changed("wna16_gptq_zeros", checkpoint_format="gptq_v2"), {}),
+    "packed for gemv": (changed("awq", version="gemv"), {}),
+    "without zero points": (changed("awq", zero_point=False), {}),
+    "groups of 32 is": (changed("modelopt_nvfp4", group_size=32), {}),
+    "PER_CHANNEL": (changed("modelopt_fp8", quant_algo="FP8_PER_CHANNEL_PER_TOKEN"), {}),
+    "cuts groups of 16": (changed("compressed_nvfp4"), {"tp_size": 16}),
+    "cuts groups of 32": (changed("deepseek_mxfp4"), {"tp_size": 8}),
+    "does not load their biases": (changed("awq"), {"has_bias": True}),
+    "share fp8_block scales": (fp8, INTERLEAVED),
+    "share fp8_tensor scales": (changed("fp8_static"), INTERLEAVED),
+    "share nvfp4 scales": (changed("modelopt_nvfp4"), INTERLEAVED),
+    "Int8OnlineMoEMethod": (lambda: online("int8_per_channel_weight_only"), {}),
 }
 
 
-@pytest.mark.parametrize("format", FORMATS)
-def test_a_format_without_a_kernel(logged, format):
-    quant_config = FORMATS[format]()
-    assert_left_to_vllm(logged, "vLLM's own kernels", lambda: {"quant_config": quant_config})
+@pytest.mark.parametrize("reason", DECLINED)
+def test_a_checkpoint_that_the_plugin_declines(logged, reason):
+    quantization, options = DECLINED[reason]
+    options = options | {"quant_config": quantization()}
+    assert_left_to_vllm(logged, reason, lambda: options, flag="moeb_reference")
+
+
+def test_activation_order_never_reaches_us():
+    with pytest.raises(ValueError, match="activation ordering"):
+        changed("gptq", desc_act=True)()
+    with pytest.raises(ValueError, match="actorder"):
+        integers(strategy="group", group_size=32, actorder="group")()
+
+
+@pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
+def test_a_format_without_a_kernel(cuda_platform, logged, pretend_sm, family):
+    pretend_sm(75)
+    options = family.options | {"quant_config": family.quant_config()}
+    assert_left_to_vllm(logged, "SM 75", lambda: options)
+
+
+@pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
+def test_a_format_is_served_where_a_kernel_takes_it(cuda_platform, logged, family):
+    config = family.build(config=BF16).method.served.config
+    if resolve(config, sm=90).fallback_message:
+        options = family.options | {"quant_config": family.quant_config()}
+        assert_left_to_vllm(logged, "vLLM's own kernels", lambda: options)
+    else:
+        assert "reference" not in backends(family.build("moeb", BF16))
 
 
 def test_lora(cuda_platform, logged):
@@ -156,7 +210,7 @@ def test_a_device_without_a_kernel(cuda_platform, logged, pretend_sm, flag, sm, 
 def test_each_layer_is_decided_alone(cuda_platform, logged):
     vllm_config = engine_config()
     ours = build(vllm_config)
-    draft = build(vllm_config, name="draft.experts", swiglu_alpha=1.7)
+    draft = build(vllm_config, name="draft.experts", activation="swiglustep")
     assert ours.is_ours and not draft.is_ours
     assert len(logged("WARNING")) == 1
 
@@ -189,8 +243,8 @@ def test_an_override_reaches_vllm(flag, name):
     [
         ("deepgemm", "moeb", {}, "quant mode none"),
         ("cutlass", "moeb_deepgemm", {}, "quant mode none"),
-        ("cutlass", "moeb", {"has_bias": True}, "bias"),
-        ("cutlass", "moeb", {"activation": "swigluoai"}, "SWIGLUOAI"),
+        ("cutlass", "moeb", {"tp_size": 32}, "intermediate_size 4"),
+        ("cutlass", "moeb", {"activation": "swiglustep"}, "SWIGLUSTEP"),
     ],
 )
 def test_an_override_forbids_fallbacks(logged, name, flag, options, reason):
