@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, stack
 
 from moe_backends import MoEConfig
-from moe_backends.formats import get_format
+from moe_backends.formats import FORMATS, get_format
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 CUT_VOCABULARY = 8192
@@ -103,15 +103,46 @@ def to_fp8(source: Checkpoint) -> tuple[Checkpoint, Checkpoint]:
     )
 
 
+def to_compressed(source: Checkpoint, quant: str) -> tuple[Checkpoint, Checkpoint]:
+    """Like `to_fp8`, for a format of `compressed.SCHEMES`. None of our code gives the values."""
+    from integration.granite import compressed
+
+    quantized, exact = dict(source.tensors), dict(source.tensors)
+    for index in range(source.config["num_hidden_layers"]):
+        moe = f"model.layers.{index}.block_sparse_moe."
+        for name, parts in ((W13, ("gate", "up")), (W2, ("down",))):
+            dense = quantized.pop(moe + name)
+            values = []
+            for expert, whole in enumerate(dense):
+                # Gate and up share a global scale, as vLLM's own NVFP4 kernels need.
+                peak = whole.abs().max()
+                for part, matrix in zip(parts, whole.chunk(len(parts)), strict=True):
+                    stored, value = compressed.compress(quant, matrix, peak)
+                    values.append(value)
+                    prefix = f"{moe}experts.{expert}.{part}_proj."
+                    quantized |= {prefix + key: each.contiguous() for key, each in stored.items()}
+            exact[moe + name] = stack(values).view(dense.shape)
+    config = source.config | {"quantization_config": compressed.quantization_config(quant)}
+    return Checkpoint(config, quantized), Checkpoint(source.config, exact)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument(
         "--layers", type=int, help=f"keep this many layers and {CUT_VOCABULARY} vocabulary rows"
     )
-    parser.add_argument("--fp8", action="store_true", help="store the experts in block FP8")
+    formats = parser.add_mutually_exclusive_group()
+    formats.add_argument("--fp8", action="store_true", help="store the experts in block FP8")
+    formats.add_argument(
+        "--quant",
+        choices=[name for name in FORMATS if name not in ("none", "fp8_block")],
+        help="store the experts in this format, as compressed-tensors does",
+    )
     args = parser.parse_args()
     checkpoint = download() if args.layers is None else cut(download(), args.layers)
+    if args.quant:
+        checkpoint = to_compressed(checkpoint, args.quant)[0]
     (to_fp8(checkpoint)[0] if args.fp8 else checkpoint).write(args.folder)
 
 

@@ -33,13 +33,18 @@ OPTIONS: dict[str, Any] = {
     "kernel_config": {"enable_flashinfer_autotune": False},
     "worker_extension_cls": "integration.granite.tracing.KernelTracing",
 }
+UNCOMPILED: dict[str, Any] = {
+    "compilation_config": OPTIONS["compilation_config"]
+    | {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
+}
+"""Graphs for decode steps without torch.compile, which takes most of an engine's start."""
 
 
 class Library:
-    def __init__(self, model: str, moe_backend: str) -> None:
+    def __init__(self, model: str, moe_backend: str, compiles: bool = True) -> None:
         from vllm import LLM
 
-        self.llm = LLM(model, moe_backend=moe_backend, **OPTIONS)
+        self.llm = LLM(model, moe_backend=moe_backend, **OPTIONS | ({} if compiles else UNCOMPILED))
 
     def generate(self, requests: list[Request]) -> list[Answer]:
         from vllm import SamplingParams

@@ -32,7 +32,11 @@ def main(way: str, model: str, moe_backend: str, results: str) -> None:
         print(f"{name} saved after {time.monotonic() - began:.0f} s", flush=True)
 
     vocabulary = json.loads(Path(model, "config.json").read_text())["vocab_size"]
-    client = Server(model, moe_backend) if way == "serve" else Library(model, moe_backend)
+    client = (
+        Server(model, moe_backend)
+        if way == "serve"
+        else Library(model, moe_backend, compiles=way != "uncompiled")
+    )
     save("startup", time.monotonic() - began)
     save("logprobs", {name: score(client, each, vocabulary) for name, each in WORKLOADS.items()})
     client.call_worker("start_kernel_trace")

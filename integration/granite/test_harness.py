@@ -1,11 +1,15 @@
 """The parts of the Granite check that need no GPU, on a tiny random model."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 
 from integration.granite import checkpoint
 from integration.granite.clients import OPTIONS
 from integration.granite.drive import score
+from integration.granite.engine import ROOT
 from integration.granite.workload import GRAPH_SIZES, WORKLOADS
 from moe_backends import MoEConfig, resolve
 from moe_backends.formats import relative_error
@@ -67,6 +71,25 @@ def test_the_fp8_checkpoint_holds_the_oracles_values(tiny):
     values = fp8.tensors[up].float() * fp8.tensors[f"{up}_scale_inv"]
     assert torch.equal(values, exact.tensors[moe + checkpoint.W13][3, 128:])
     assert 0 < relative_error(values, tiny.tensors[moe + checkpoint.W13][3, 128:]) < 0.04
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="test_formats.py runs the engines here")
+def test_vllm_loads_the_oracles_values_from_each_format(tiny, tmp_path):
+    pytest.importorskip("vllm")
+    from integration.granite.compressed import SCHEMES
+
+    variants = {quant: checkpoint.to_compressed(tiny, quant) for quant in SCHEMES}
+    folders = [stored.write(tmp_path / quant) for quant, (stored, _) in variants.items()]
+    command = [sys.executable, "-m", "integration.granite.dry_run", *folders]
+    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+
+    names = [f"model.layers.0.block_sparse_moe.{name}" for name in (checkpoint.W13, checkpoint.W2)]
+    for quant, (_, exact) in variants.items():
+        assert MoEConfig.from_pretrained(tmp_path / quant) == tiny.layer(quant)
+        for name, loaded in zip(names, torch.load(tmp_path / quant / "loaded.pt"), strict=True):
+            assert relative_error(loaded, exact.tensors[name]) < 1e-6
+            assert 0.01 < relative_error(loaded, tiny.tensors[name]) < 0.15
 
 
 @pytest.mark.parametrize("quant", ["none", "fp8_block"])
