@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     import torch
@@ -28,6 +28,27 @@ _GPUS = {
     121: "gb10",
 }
 SM_OF_GPU = {name: sm for sm, names in _GPUS.items() for name in names.split()}
+
+
+class Chip(NamedTuple):
+    """The rates that the choice of tiles rests on, under sustained load. Only speed does."""
+
+    multiprocessors: int
+    clock: float
+    memory_rate: float
+    """Bytes a second."""
+    cache_bytes: int
+    """Of L2, as much as every SM can have near it."""
+    cache_rate: float
+    """Bytes a second, from L2 to the SMs."""
+    exchange_rate: float
+    """Bytes a second, written to L2 or read back by other SMs."""
+    products_per_cycle: int
+    """Of an SM's tensor cores, on 16-bit values."""
+
+
+CHIPS = {90: Chip(132, 1.65e9, 3.0e12, 25 << 20, 7.7e12, 3.9e12, 2048)}
+"""By SM. That of SM 90 is an H100 SXM."""
 
 
 def sm_name(sm: int | None) -> str:

@@ -28,18 +28,18 @@ class Weights(NamedTuple):
 
 
 class Call(NamedTuple):
-    """Checked tensors for at least one token, contiguous and on one device.
+    """Checked tensors for at least one token, contiguous, 16-byte aligned and on one device.
 
     Either `logits` is given, or both `topk_ids` and `topk_weights`.
     """
 
     x: Tensor
-    """[tokens, hidden] in the config's dtype, 16-byte aligned."""
+    """[tokens, hidden] in the config's dtype."""
     out: Tensor
     """Like `x`, and apart from it and from `scratch`. The backend writes all of it."""
     weights: Weights
     scratch: Tensor
-    """uint8, 16-byte aligned, at least `scratch_bytes(tokens)` long. It may hold anything."""
+    """uint8, at least `scratch_bytes(tokens)` long. It may hold anything."""
     topk_ids: Tensor | None = None
     """int32 or int64 [tokens, top_k]. An id outside the routed experts adds nothing."""
     topk_weights: Tensor | None = None

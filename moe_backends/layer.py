@@ -7,6 +7,8 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
+from torch.nn.modules.module import _global_forward_hooks as _GLOBAL_HOOKS
+from torch.nn.modules.module import _global_forward_pre_hooks as _GLOBAL_PRE_HOOKS
 
 from moe_backends.arch import device_sm
 from moe_backends.call import Weights
@@ -75,13 +77,19 @@ class MoE(torch.nn.Module):
             stored.copy_(getattr(given, name).detach())
         self._loaded = True
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        # Module's way to `forward` costs a microsecond, and does nothing unless there are hooks.
+        if self._forward_hooks or self._forward_pre_hooks or _GLOBAL_HOOKS or _GLOBAL_PRE_HOOKS:
+            return super().__call__(*args, **kwargs)
+        return self.forward(*args, **kwargs)
+
     def forward(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         """[tokens, hidden] to the same, through the experts in `topk_ids` [tokens, top_k]."""
         if not self._loaded:
             raise RuntimeError(_NOT_LOADED)
         if is_compiling():
             return _opaque_call(x, self.w13, topk_ids, topk_weights, None, None)
-        return self._runner.run(x, self._weights, topk_ids=topk_ids, topk_weights=topk_weights)
+        return self._runner.run(x, self._weights, topk_ids, topk_weights)
 
     def forward_logits(
         self, x: Tensor, router_logits: Tensor, padding: Tensor | None = None
@@ -91,7 +99,7 @@ class MoE(torch.nn.Module):
             raise RuntimeError(_NOT_LOADED)
         if is_compiling():
             return _opaque_call(x, self.w13, None, None, router_logits, padding)
-        return self._runner.run(x, self._weights, logits=router_logits, padding=padding)
+        return self._runner.run(x, self._weights, None, None, router_logits, padding)
 
     def extra_repr(self) -> str:
         config = self.config
@@ -172,14 +180,7 @@ def _opaque_call(
     layer = _LAYERS.get(w13.data_ptr())
     if layer is None:
         raise RuntimeError("w13 belongs to no live layer: a compiled graph needs its MoE module")
-    return layer._runner.run(
-        x,
-        layer._weights,
-        topk_ids=topk_ids,
-        topk_weights=topk_weights,
-        logits=logits,
-        padding=padding,
-    )
+    return layer._runner.run(x, layer._weights, topk_ids, topk_weights, logits, padding)
 
 
 @_opaque_call.register_fake

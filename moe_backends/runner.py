@@ -4,6 +4,8 @@ An eager call has a few microseconds to spend here, so the usual path is kept fl
 builds a message or a copy runs only after a check has failed.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -43,6 +45,7 @@ class Runner:
         self._plans: dict[int, _Plan] = {}
         self._checked_weights: Weights | None = None
         self._device = torch.device("cpu")
+        self._empty = _allocator(self._device)
         self._has_other_gpus = False
 
     def prepare(self) -> None:
@@ -63,7 +66,6 @@ class Runner:
         self,
         x: Tensor,
         weights: Weights,
-        *,
         topk_ids: Tensor | None = None,
         topk_weights: Tensor | None = None,
         logits: Tensor | None = None,
@@ -77,10 +79,13 @@ class Runner:
         """
         if weights is not self._checked_weights:
             self._check_weights(weights)
-        device = self._device
+        device, hidden = self._device, self._hidden_size
+        if self._has_other_gpus and torch.cuda.current_device() != device.index:
+            with torch.cuda.device(device):
+                return self.run(x, weights, topk_ids, topk_weights, logits, padding, out, scratch)
         shape = x.shape if isinstance(x, Tensor) else ()
-        if len(shape) != 2 or shape[1] != self._hidden_size:
-            raise mismatch("x", x, ("tokens", self._hidden_size), self._dtypes, device)
+        if len(shape) != 2 or shape[1] != hidden:
+            raise mismatch("x", x, ("tokens", hidden), self._dtypes, device)
         tokens = shape[0]
         x = _input("x", x, shape, self._dtypes, device)
         if logits is None:
@@ -101,7 +106,7 @@ class Runner:
             if padding is not None:
                 padding = _input("padding", padding, (tokens,), _FLAG_TYPES, device)
         if out is None:
-            out = torch.empty_like(x)
+            out = self._empty((tokens, hidden), (hidden, 1), self._dtypes[0])
         else:
             self._check_out(out, x)
         if not tokens:
@@ -110,18 +115,14 @@ class Runner:
         backend, scratch_bytes, takes_logits = self._plans.get(tokens) or self._plan(tokens)
         if scratch is None:
             # The caching allocator keeps this safe across streams and in captured graphs.
-            scratch = torch.empty(scratch_bytes, dtype=torch.uint8, device=device)
+            scratch = self._empty((scratch_bytes,), (1,), torch.uint8)
         else:
             self._check_scratch(scratch, scratch_bytes, x, out)
         if logits is not None and not takes_logits:
             topk_ids, topk_weights = route(self.config, logits, weights.correction_bias, padding)
             logits = padding = None
-        call = Call(x, out, weights, scratch, topk_ids, topk_weights, logits, padding)
-        if self._has_other_gpus and torch.cuda.current_device() != device.index:
-            with torch.cuda.device(device):
-                backend.run(call)
-        else:
-            backend.run(call)
+        call = x, out, weights, scratch, topk_ids, topk_weights, logits, padding
+        backend.run(tuple.__new__(Call, call))
         return out
 
     def _plan(self, tokens: int) -> _Plan:
@@ -142,7 +143,7 @@ class Runner:
         has_kernels = any(backend.SUPPORTED_SMS is not None for backend in self.backends)
         if has_kernels and device_sm(device) != self.sm:
             raise ValueError(f"w13 is on {device}, expected a GPU of {sm_name(self.sm)}")
-        self._device = device
+        self._device, self._empty = device, _allocator(device)
         self._has_other_gpus = device.type == "cuda" and torch.cuda.device_count() > 1
         self._checked_weights = weights
 
@@ -173,6 +174,13 @@ class Runner:
             raise ValueError("scratch overlaps x or out, expected memory of its own")
 
 
+def _allocator(device: torch.device) -> Callable[..., Tensor]:
+    """A function of (shape, strides, dtype). On a GPU it is torch.compile's, the quickest."""
+    if device.type == "cuda":
+        return torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+    return lambda shape, strides, dtype: torch.empty(shape, dtype=dtype, device=device)
+
+
 def _input(
     name: str,
     tensor: Tensor | None,
@@ -188,11 +196,9 @@ def _input(
         and tensor.device == device
     ):
         raise mismatch(name, tensor, shape, dtypes, device)
-    if tensor.requires_grad:
-        tensor = tensor.detach()
-    if tensor.is_contiguous() and not tensor.data_ptr() % ALIGNMENT:
+    if tensor.is_contiguous() and not (tensor.data_ptr() % ALIGNMENT or tensor.requires_grad):
         return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
+    return tensor.detach().clone(memory_format=torch.contiguous_format)
 
 
 def _check_packed(name: str, tensor: Tensor) -> None:

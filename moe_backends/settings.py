@@ -10,7 +10,13 @@ from pydantic import BeforeValidator, Field
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 FastPath = Literal[
-    "fused_routing", "dependent_launch", "densegemm", "small_tiles", "resident_combine"
+    "fused_routing",
+    "dependent_launch",
+    "densegemm",
+    "small_tiles",
+    "chained_launch",
+    "paired_blocks",
+    "resident_combine",
 ]
 
 OVERRIDE_VARIABLE = "MOEB_OVERRIDE"

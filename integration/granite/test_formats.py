@@ -1,4 +1,4 @@
-"""Granite's experts in each quantized format, served by our kernels and by vLLM's own.
+"""Granite's experts in each quantized format, served by our kernels and by vLLM's Triton.
 
 It takes the variables of test_granite.py. With `-k`, only the chosen formats start engines.
 """
@@ -24,20 +24,13 @@ pytest.importorskip("vllm")
 from integration.granite.reference import exact_logprobs, mean_error
 from integration.granite.test_granite import COMPILE, MARGIN, our_lines
 
-# vLLM's backends that compile nothing in C++ as they start.
-BASELINES = {
-    "fp8_channel": "triton",
-    "fp8_tensor": "triton",
-    "mxfp4": "marlin",
-    "int4": "marlin",
-    "nvfp4": "marlin",
-}
+QUANTS = ("fp8_channel", "fp8_tensor", "mxfp4", "int4", "nvfp4")
 
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
     pytest.mark.xdist_group("granite"),
-    pytest.mark.parametrize("quant", BASELINES),
+    pytest.mark.parametrize("quant", QUANTS),
 ]
 
 
@@ -61,10 +54,12 @@ def runs(request, tmp_path_factory):
                 runs[quant] = problem
                 continue
             engines = []
-            for backend in ("moeb", BASELINES[quant]):
+            # Triton has no kernel for most 4-bit formats, so it gets their values in BF16.
+            plain = model if "fp8" in quant else values.write(tmp_path_factory.mktemp("values"))
+            for backend, weights in (("moeb", model), ("triton", plain)):
                 name, setup = f"{quant}_{backend}", Setup(quant, backend, way="uncompiled")
                 folder = tmp_path_factory.mktemp(name)
-                engines.append(Engine(setup, model, folder, logs / f"{name}.log"))
+                engines.append(Engine(setup, weights, folder, logs / f"{name}.log"))
                 running.callback(engines[-1].stop)
             # Fills the kernel cache while the engines are still importing vLLM.
             command = [sys.executable, "-c", COMPILE, config.model_dump_json()]
@@ -95,7 +90,7 @@ def test_as_close_to_float32_as_vllms_own_kernels(run, quant):
     ours = errors(engine, exact)
     print(f"\n{quant}, ready after {engine.result('startup'):.0f} s:", ours)
     theirs = errors(baseline, exact)
-    print(f"{BASELINES[quant]}:", theirs)
+    print("triton:", theirs)
     # A checkpoint that vLLM misread would put both engines equally far from the oracle.
     assert all(error < 2 for error in theirs.values())
     assert not our_lines(baseline)

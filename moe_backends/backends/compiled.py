@@ -35,8 +35,9 @@ class CompiledBackend(Backend):
 
     def __init__(self, config: MoEConfig, sm: int | None) -> None:
         super().__init__(config, sm)
+        assert sm is not None
         overlaps = "dependent_launch" not in settings().disable
-        plans = self.plans(config)
+        plans = self.plans(config, sm)
         self._limits = list(plans)
         self._plans = [replace(plan, dependent_launch=overlaps) for plan in plans.values()]
         self._functions: list[Callable[..., None] | None] = [None] * len(plans)
@@ -47,7 +48,7 @@ class CompiledBackend(Backend):
 
     @classmethod
     @abstractmethod
-    def plans(cls, config: MoEConfig) -> dict[int, Plan]:
+    def plans(cls, config: MoEConfig, sm: int) -> dict[int, Plan]:
         """By the most tokens that each serves, in rising order."""
 
     @classmethod
@@ -56,14 +57,14 @@ class CompiledBackend(Backend):
             if (size := getattr(config, name)) % SIZE_MULTIPLE:
                 return f"{name} {size} is no multiple of {SIZE_MULTIPLE}"
         counts = {
-            "the expert count": (max(config.routed_experts, config.num_experts), MAX_EXPERTS),
+            "the expert count": (config.routed_experts, MAX_EXPERTS),
             "top_k": (config.top_k, MAX_TOP_K),
             "num_groups": (config.routing.num_groups, MAX_GROUPS),
         }
         for name, (count, limit) in counts.items():
             if count > limit:
                 return f"{name} {count} is above {limit}"
-        return super().unsupported(config, sm)
+        return None
 
     def prepare(self, tokens: range) -> None:
         first, last = (bisect_left(self._limits, count) for count in (tokens[0], tokens[-1]))
@@ -84,11 +85,10 @@ class CompiledBackend(Backend):
             raise RuntimeError(f"{self.name} was not prepared for {tokens} tokens")
         if routes is None:
             assert logits is not None
-            # The router reads logits 16 bytes at a time.
-            routes = logits.clone() if logits.data_ptr() % 16 else logits
-        w13, w2, w13_scale, w2_scale, _, _, correction_bias, expert_map = weights[:8]
-        # `Arguments`, spelled out as a plain tuple since this path counts microseconds.
-        arguments = (
+            routes = logits
+        # `Arguments`, spelled out since this path counts microseconds.
+        function(
+            torch._C._cuda_getCurrentRawStream(device),
             tokens,
             _ROUTES_KINDS[routes.dtype],
             _multiprocessors(device),
@@ -98,14 +98,8 @@ class CompiledBackend(Backend):
             routes.data_ptr(),
             0 if route_weights is None else route_weights.data_ptr(),
             0 if padding is None else padding.data_ptr(),
-            w13.data_ptr(),
-            w2.data_ptr(),
-            0 if w13_scale is None else w13_scale.data_ptr(),
-            0 if w2_scale is None else w2_scale.data_ptr(),
-            0 if correction_bias is None else correction_bias.data_ptr(),
-            0 if expert_map is None else expert_map.data_ptr(),
+            *[tensor.data_ptr() for tensor in weights if tensor is not None],
         )
-        function(arguments, torch._C._cuda_getCurrentRawStream(device))
 
 
 @cache

@@ -1,5 +1,6 @@
 """Grouped GEMMs on FP8 tensor cores. Activations are quantized, with a scale for every 128."""
 
+from moe_backends.arch import CHIPS
 from moe_backends.backends.base import UNLIMITED
 from moe_backends.backends.compiled import CompiledBackend
 from moe_backends.backends.tiles import grouped_plans, small_tile_tokens
@@ -9,7 +10,7 @@ from moe_backends.kernels.plan import Plan
 
 class DeepGemmMoE(CompiledBackend):
     name = "deepgemm"
-    SUPPORTED_QUANT_MODES = frozenset({"fp8_block"})
+    SUPPORTED_QUANT_MODES = frozenset({"fp8_block", "fp8_channel", "fp8_tensor"})
     PRIORITY = 20
     QUANTIZES_ACTIVATIONS = True
 
@@ -18,5 +19,5 @@ class DeepGemmMoE(CompiledBackend):
         return range(small_tile_tokens(config) + 1, UNLIMITED + 1)
 
     @classmethod
-    def plans(cls, config: MoEConfig) -> dict[int, Plan]:
-        return grouped_plans(config, fp8_activations=True)
+    def plans(cls, config: MoEConfig, sm: int) -> dict[int, Plan]:
+        return grouped_plans(config, CHIPS[sm], fp8_activations=True)

@@ -1,26 +1,49 @@
 """No sort: each routed expert streams past a few tokens."""
 
+from typing import get_args
+
 from moe_backends.backends.compiled import CompiledBackend
-from moe_backends.config import MoEConfig
+from moe_backends.config import MoEConfig, QuantMode
 from moe_backends.kernels.plan import DensePlan, Plan
+from moe_backends.kernels.projection import Projection
+
+# Decoding sets the pace for 4-bit weights. Above the first count in a call it needs twice the
+# warps, and above the second the grouped kernels, which start later but decode faster.
+_FEW_NIBBLES, _MOST_NIBBLES = 64 << 20, 240 << 20
 
 
 class DenseGemmMoE(CompiledBackend):
     name = "densegemm"
-    SUPPORTED_QUANT_MODES = frozenset({"none", "fp8_block"})
+    SUPPORTED_QUANT_MODES = frozenset(get_args(QuantMode))
     MAX_TOKENS = 32
     PRIORITY = 30
 
     @classmethod
-    def best_tokens(cls, config: MoEConfig) -> range:
-        return range(1, 9)
+    def unsupported(cls, config: MoEConfig, sm: int | None) -> str | None:
+        if config.router_weight_on_input and config.top_k > 1:
+            # An expert that a token names twice runs once, with the sum of both weights.
+            return "the router weight on the input needs a top_k of 1"
+        return super().unsupported(config, sm)
 
     @classmethod
-    def plans(cls, config: MoEConfig) -> dict[int, Plan]:
+    def best_tokens(cls, config: MoEConfig) -> range:
+        if Projection(config, is_up=True).bits > 4:
+            return range(1, 9)
+        return range(1, min(max(_MOST_NIBBLES // _routed_weights(config), 1), 8) + 1)
+
+    @classmethod
+    def plans(cls, config: MoEConfig, sm: int) -> dict[int, Plan]:
+        bits = Projection(config, is_up=True).bits
         # BF16 steps take less arithmetic, and leave a ring the time to get further ahead.
-        stages = 3 if config.quant == "none" else 2
-        return {
-            1: DensePlan(config, tokens=1, stages=stages),
-            4: DensePlan(config, tokens=4, stages=stages),
-            cls.MAX_TOKENS: DensePlan(config, tokens=8, stages=5 - stages),
-        }
+        stages = 3 if bits == 16 else 2
+        plans: dict[int, Plan] = {}
+        for tokens in (1, 4):
+            busy = bits == 4 and tokens * _routed_weights(config) > _FEW_NIBBLES
+            plans[tokens] = DensePlan(config, tokens, warps=16 if busy else 8, stages=stages)
+        return plans | {cls.MAX_TOKENS: DensePlan(config, tokens=8, stages=3 if bits == 8 else 2)}
+
+
+def _routed_weights(config: MoEConfig) -> int:
+    """That one token meets on this rank."""
+    per_expert = (2 + config.gated) * config.hidden_size * config.intermediate_size
+    return max(per_expert * config.top_k * config.num_experts // config.routed_experts, 1)

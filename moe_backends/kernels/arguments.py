@@ -15,7 +15,10 @@ class Routes(IntEnum):
 
 
 class Arguments(NamedTuple):
-    """Three numbers, then device addresses, of which 0 is an absent tensor."""
+    """Three numbers, then device addresses, of which 0 is a tensor that this call lacks.
+
+    The fields of `Weights` follow. Those that the layer lacks are None, and are not passed.
+    """
 
     tokens: Any
     routes_kind: Any
@@ -26,12 +29,18 @@ class Arguments(NamedTuple):
     routes: Any
     route_weights: Any
     padding: Any
-    w13: Any
-    w2: Any
-    w13_scale: Any
-    w2_scale: Any
-    correction_bias: Any
-    expert_map: Any
+    w13: Any = None
+    w2: Any = None
+    w13_scale: Any = None
+    w2_scale: Any = None
+    w13_bias: Any = None
+    w2_bias: Any = None
+    correction_bias: Any = None
+    expert_map: Any = None
+    w13_zero: Any = None
+    w2_zero: Any = None
+    w13_global_scale: Any = None
+    w2_global_scale: Any = None
     band: Any = None
     """Not the caller's: which range of the output's columns a launch computes."""
 

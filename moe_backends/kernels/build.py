@@ -10,7 +10,8 @@ from moe_backends.kernels.arguments import Arguments, Routes
 from moe_backends.kernels.dense import Dense
 from moe_backends.kernels.dsl import larger, loop, parts, select, smaller
 from moe_backends.kernels.grouped.combine import Combine
-from moe_backends.kernels.grouped.gemm import Gemm
+from moe_backends.kernels.grouped.convert import Convert
+from moe_backends.kernels.grouped.persistent import Persistent
 from moe_backends.kernels.grouped.resident import ResidentDown
 from moe_backends.kernels.grouped.route import Route
 from moe_backends.kernels.grouped.sort import Sort
@@ -22,29 +23,31 @@ _BATCH_MULTIPLE = 8
 """Of tokens, which keeps every batch's logits aligned."""
 
 
-def kernels(plan: Plan) -> list[Kernel]:
-    """In the order of their launches. The last two run once for each band."""
+def kernels(plan: Plan) -> tuple[list[Kernel], list[Kernel]]:
+    """In the order of their launches: those that run once, then those that run for each band."""
     if isinstance(plan, DensePlan):
-        return [Dense(plan, gated=True), Dense(plan, gated=False)]
-    first: list[Kernel] = [Route(plan), Sort(plan), Gemm(plan, plan.up)]
+        return [Dense(plan, is_up=True), Dense(plan, is_up=False)], []
+    first: list[Kernel] = [Route(plan), Sort(plan), *[Convert(plan)] * plan.converts_input]
     if isinstance(down := plan.down, ResidentGemm):
-        return [*first, ResidentDown(plan, down)]
-    return [*first, Gemm(plan, down), Combine(plan, down)]
+        return [*first, Persistent(plan, plan.up), ResidentDown(plan, down)], []
+    if plan.chained:
+        return [*first, Persistent(plan, plan.up, down)], []
+    return [*first, Persistent(plan, plan.up)], [Persistent(plan, down), Combine(plan, down)]
 
 
 def build(plan: Plan, sm: int) -> Any:
-    launches = kernels(plan)
+    once, for_each_band = kernels(plan)
     bands = plan.bands if isinstance(plan, GroupedPlan) else 1
 
     def launch_all(whole: Arguments, stream: Any) -> None:
         with _each_batch(plan, whole) as args:
-            for kernel in launches[:-2]:
+            for kernel in once:
                 kernel.launch(args, stream)
             with loop(0, bands) as band:
-                for kernel in launches[-2:]:
+                for kernel in for_each_band:
                     kernel.launch(args._replace(band=band), stream)
 
-    return compile_layer(launch_all, sm)
+    return compile_layer(launch_all, plan.config, sm)
 
 
 @contextmanager

@@ -34,7 +34,7 @@ def entry_path(plan: Plan, sm: int) -> Path:
 
 @cache
 def compiled(plan: Plan, sm: int) -> Callable[..., None]:
-    """The plan's function of (`Arguments` as a tuple, a stream's handle)."""
+    """The plan's function of a stream's handle and the `Arguments`."""
     import cutlass.cute
 
     from moe_backends.kernels.build import build

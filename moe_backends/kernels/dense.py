@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 
 from cutlass import Float32, Float64, cute
 
+from moe_backends.kernels.activation import activate
 from moe_backends.kernels.arguments import Arguments
+from moe_backends.kernels.dense_step import StepProduct, TokenRows
 from moe_backends.kernels.dsl import (
     WARP,
     Registers,
@@ -24,29 +26,26 @@ from moe_backends.kernels.dsl import (
     when,
 )
 from moe_backends.kernels.launch import Kernel
+from moe_backends.kernels.layout import Layout
 from moe_backends.kernels.memory import (
     commit_copies,
     copy_async,
-    load_floats,
-    load_matrices,
     load_spread,
-    load_words,
     piece_of_row,
     shared_base,
     store,
     store_spread,
-    swizzled,
     wait_for_copies,
 )
-from moe_backends.kernels.mma import warp_mma
-from moe_backends.kernels.numeric import fma, fold, pack, swiglu, widen_e4m3
+from moe_backends.kernels.numeric import fold, pack
 from moe_backends.kernels.pipeline import Barrier, RingCursor, publish_barriers
-from moe_backends.kernels.plan import STEP_BYTES, DensePlan, Layout, Projection
+from moe_backends.kernels.plan import DensePlan
+from moe_backends.kernels.projection import LINE_BYTES, Projection
 from moe_backends.kernels.routed_experts import RoutedExperts
+from moe_backends.kernels.scales import Scales
 from moe_backends.kernels.threads import (
     busy_blocks,
     lane_index,
-    one_lane,
     start_next_kernel,
     sync_block,
     sync_warp,
@@ -54,7 +53,7 @@ from moe_backends.kernels.threads import (
     wait_for_inputs,
     warp_index,
 )
-from moe_backends.kernels.weights import WeightTile, prefetch_tensor_map
+from moe_backends.kernels.weights import Place, WeightTile, prefetch_tensor_map
 
 _ROWS = 16
 
@@ -72,25 +71,28 @@ class Step(NamedTuple):
 class Dense(Kernel[DensePlan]):
     blocks_per_sm = 2
 
-    def __init__(self, plan: DensePlan, gated: bool) -> None:
+    def __init__(self, plan: DensePlan, is_up: bool) -> None:
         super().__init__(plan)
-        self.projection = projection = Projection(plan.config, gated)
+        self.projection = projection = Projection(plan.config, is_up, whole_lines=True)
         self.name = f"dense_{projection.name}"
         self.threads = plan.warps * WARP
         self.weights = WeightTile(projection, _ROWS, 8, read_once=True)
         self.tiles = projection.columns // self.weights.columns
         self.experts = RoutedExperts(plan)
+        self.weighted = is_up == plan.config.router_weight_on_input
+        """Whether this projection applies the router's weights."""
         # The padding puts the tokens that a warp reads together in different banks.
-        self.token_pitch = projection.activation_step_bytes + (32 if projection.decoded else 16)
+        self.token_pitch = projection.activation_step_bytes + 256 // projection.bits
+        self.scale_bytes = projection.scale_layout(_ROWS).fixed
         # The order of a token's experts depends on the tokens beside it. Sums in float64 keep
         # that order out of its result.
-        self.sum_type = Float32 if gated or plan.tokens == 1 else Float64
+        self.sum_type = Float32 if is_up or plan.tokens == 1 else Float64
         self.sums_bytes = 4 * self.sum_type.width // 8
         slots = plan.warps * plan.stages
         self.shared = Layout(
-            weights=slots * _ROWS * STEP_BYTES,
+            weights=slots * _ROWS * LINE_BYTES,
             tokens=max(slots * plan.tokens * self.token_pitch, self.experts.routing_bytes),
-            scales=slots * 32 * projection.scaled,
+            scales=slots * self.scale_bytes,
             full=slots * 8,
             sums=2 * self.threads * self.sums_bytes,
             experts=self.experts.shared.fixed,
@@ -100,10 +102,11 @@ class Dense(Kernel[DensePlan]):
     def grid(self, args: Arguments) -> tuple[Value, Value]:
         return args.multiprocessors, parts(args.tokens, self.plan.tokens)
 
-    def tensor_map(self, args: Arguments) -> Any:
-        return self.weights.tensor_map(args)
+    def tensor_maps(self, args: Arguments) -> list[Any]:
+        return [self.weights.tensor_map(args)]
 
-    def run(self, args: Arguments, tensor_map: Any) -> None:
+    def run(self, args: Arguments, *tensor_maps: Any) -> None:
+        (tensor_map,) = tensor_maps
         _Stream(self, args, tensor_map).run()
 
 
@@ -129,7 +132,7 @@ class _Stream:
         return self._shared(name) + (self.warp * self.plan.stages + slot) * size
 
     def run(self) -> None:
-        plan, gated, experts = self.plan, self.projection.gated, self.kernel.experts
+        plan, is_up, experts = self.plan, self.projection.is_up, self.kernel.experts
         thread = thread_index()
         Barrier(self._shared("full"), thread).initialize(1, thread < plan.warps * plan.stages)
         publish_barriers()
@@ -138,15 +141,14 @@ class _Stream:
         experts.clear(self.routes)
         # The up projection starts the next kernel only after its own wait. So the down projection
         # may route and fetch weights at once, and waits only for its activations.
-        if gated:
+        if is_up:
             wait_for_inputs()
             start_next_kernel()
-        routed = experts.find(
-            self.args, self.first_token, self.routes, self._shared("tokens"), weighted=not gated
-        )
+        borrowed, weighted = self._shared("tokens"), self.kernel.weighted
+        routed = experts.find(self.args, self.first_token, self.routes, borrowed, weighted)
 
-        self.jobs = routed * self.kernel.tiles if gated else self.kernel.tiles
-        self.steps = self.projection.steps if gated else routed * self.projection.steps
+        self.jobs = routed * self.kernel.tiles if is_up else self.kernel.tiles
+        self.steps = self.projection.steps if is_up else routed * self.projection.steps
         self.blocks = busy_blocks(self.jobs, cute.arch.grid_dim()[0])
         first_job = select(self.block < self.blocks, self.block, self.jobs)
         self.next_job, self.next_step = Variable(first_job), Variable(self.warp)
@@ -154,7 +156,7 @@ class _Stream:
         ahead = [self._take_step() for _ in range(plan.stages)]
         for slot, step in enumerate(ahead):
             self._fetch_weights(step, slot)
-        if not gated:
+        if not is_up:
             wait_for_inputs()
             start_next_kernel()
         for slot, step in enumerate(ahead):
@@ -179,7 +181,7 @@ class _Stream:
 
     def _step(self, job: Value, index: Value) -> Step:
         real = (job < self.jobs) & (index < self.steps)
-        if self.projection.gated:
+        if self.projection.is_up:
             return Step(real, *split(job, self.kernel.tiles), index)
         place, depth = split(index, self.projection.steps)
         return Step(real, place, job, depth)
@@ -195,14 +197,16 @@ class _Stream:
     def _fetch_weights(self, step: Step, slot: Value) -> None:
         weights = self.kernel.weights
         with when(step.real):
-            at = self.kernel.experts.expert(self.routes, step.place), step.tile, step.depth
-            with one_lane():
-                full = Barrier(self._buffer("full", slot, 8))
-                target = self._buffer("weights", slot, _ROWS * STEP_BYTES)
-                full.arrive_and_expect(weights.bytes)
-                weights.fetch(self.tensor_map, target, full, *at)
-            if self.projection.scaled:
-                weights.fetch_scales(self.args, self._buffer("scales", slot, 32), *at)
+            place = Place(
+                self.kernel.experts.expert(self.routes, step.place), step.tile, step.depth
+            )
+            full = Barrier(self._buffer("full", slot, 8))
+            target = self._buffer("weights", slot, weights.bytes)
+            weights.fetch(self.args, self.tensor_map, target, full, place)
+            self._scales(slot).fetch(self.args, place, factors_each_step=True)
+
+    def _scales(self, slot: Value) -> Scales:
+        return Scales(self.kernel.weights, self._buffer("scales", slot, self.kernel.scale_bytes))
 
     def _fetch_tokens(self, step: Step, slot: Value) -> None:
         """A token that did not choose the expert keeps old data, and its column is passed over."""
@@ -212,7 +216,7 @@ class _Stream:
         with when(step.real):
             chosen_by = self.kernel.experts.tokens(self.routes, step.place)
             column = step.depth * step_bytes + 16 * unit
-            if projection.gated:
+            if projection.is_up:
                 rows = element(self.args.x, self.first_token + first, pitch)
             else:
                 rows = element(self.inner, step.place * tokens + first, pitch)
@@ -221,60 +225,27 @@ class _Stream:
             for at in range(0, tokens, WARP * 16 // step_bytes):
                 chose = (chosen_by >> (first + at)) & 1 != 0
                 place = target + at * self.kernel.token_pitch
-                copy_async(place, source + at * pitch, 16, chose, real, reuse=projection.gated)
+                copy_async(place, source + at * pitch, 16, chose, real, reuse=projection.is_up)
         commit_copies()
 
     def _tokens(self, slot: Value) -> Value:
         return self._buffer("tokens", slot, self.plan.tokens * self.kernel.token_pitch)
 
-    def _operands(self, slot: Value) -> list[tuple[list[Value], list[Value]]]:
-        """A and B for each MMA of a step."""
-        lane, dtype = lane_index(), self.config.dtype
-        weights = self._buffer("weights", slot, _ROWS * STEP_BYTES)
-        quarters = [
-            load_matrices(weights + swizzled(lane & 15, 2 * at + (lane >> 4))) for at in range(4)
-        ]
-        last = self.plan.tokens - 1
-        if not self.projection.decoded:
-            row = self._tokens(slot) + (lane & last) * self.kernel.token_pitch + 16 * (lane >> 3)
-            b = [word for at in (0, 64) for word in load_matrices(row + at)]
-            return [(a, b[2 * at : 2 * at + 2]) for at, a in enumerate(quarters)]
-        # A thread holds four neighbouring FP8 values where the MMA expects two pairs eight apart.
-        # That only reorders the depth, and the activations are read in the same order.
-        row = self._tokens(slot) + ((lane >> 2) & last) * self.kernel.token_pitch + 8 * (lane & 3)
-        eighths = [words[at : at + 2] for words in quarters for at in (0, 2)]
-        return [
-            (
-                [widen_e4m3(word, half, dtype) for half in range(2) for word in words],
-                load_words(row + 32 * at, 8),
-            )
-            for at, words in enumerate(eighths)
-        ]
-
     def _multiply(self, sums: Registers, step: Step, slot: Value) -> None:
-        """A thread's sums are two tokens of one row, then of the row eight below."""
-        projection, operands = self.projection, self._operands(slot)
-        count = len(operands) // max(projection.scales_per_step, 1)
-        total = sums.read() if projection.gated else [0.0] * 4
-        for part, at in enumerate(range(0, len(operands), count)):
-            partial = [0.0] * 4 if projection.scaled else total
-            for a, b in operands[at : at + count]:
-                partial = warp_mma(partial, a, b, self.config.dtype)
-            if projection.scaled:
-                first = self._buffer("scales", slot, 32) + 4 * projection.halves * part
-                scales = load_floats(first, projection.halves)
-                scales = [scales[0], scales[0], scales[-1], scales[-1]]
-                partial = [fma(*terms) for terms in zip(partial, scales, total, strict=True)]
-            total = partial
-        if projection.gated:
-            sums.write(total)
+        kernel, token = self.kernel, 2 * (lane_index() & 3)
+        weights = self._buffer("weights", slot, kernel.weights.bytes)
+        product = StepProduct(self._scales(slot), weights, step.depth)
+        route_weights = None
+        if kernel.weighted:
+            route_weights = kernel.experts.weights(self.routes, step.place, token)
+        rows = TokenRows(self._tokens(slot), self.plan.tokens, kernel.token_pitch)
+        if self.projection.is_up:
+            sums.write(product.added_to(sums.read(), rows, route_weights))
             return
-        token = 2 * (lane_index() & 3)
-        chosen_by = self.kernel.experts.tokens(self.routes, step.place) >> token
-        weights = self.kernel.experts.weights(self.routes, step.place, token)
-        for at, value in enumerate(total):
-            share = select(chosen_by & (1 << at % 2) != 0, value * weights[at % 2], 0.0)
-            sums[at] += self.kernel.sum_type(share)
+        chosen_by = kernel.experts.tokens(self.routes, step.place) >> token
+        for at, value in enumerate(product.added_to([0.0] * 4, rows)):
+            share = value * route_weights[at % 2] if route_weights else value
+            sums[at] += kernel.sum_type(select(chosen_by & (1 << at % 2) != 0, share, 0.0))
 
     def _finish(self, sums: Registers, job: Value, turn: Value) -> None:
         """Add the warps' sums in a fixed order, and store the tile. The warps take turns."""
@@ -290,13 +261,13 @@ class _Stream:
             for at in range(min(2, self.plan.tokens)):
                 token = 2 * pair + at
                 real = (token < self.plan.tokens) & (self.first_token + token < self.args.tokens)
-                if self.projection.gated:
+                tile, values = job, total[at::2]
+                line = element(self.args.out, self.first_token + token, 2 * self.config.hidden_size)
+                if self.projection.is_up:
                     place, tile = split(job, self.kernel.tiles)
                     line = element(self.inner, place * self.plan.tokens + token, self.inner_pitch)
-                    results = [(8 * tile + row, swiglu(total[at], total[at + 2]))]
-                else:
-                    pitch = 2 * self.config.hidden_size
-                    line = element(self.args.out, self.first_token + token, pitch)
-                    results = [(_ROWS * job + row + 8 * i, total[at + 2 * i]) for i in range(2)]
-                for column, value in results:
+                    inputs = [values] if self.projection.gated else [[value] for value in values]
+                    values = [activate(self.config, each) for each in inputs]
+                for index, value in enumerate(values):
+                    column = tile * self.kernel.weights.columns + 8 * index + row
                     store(element(line, column, 2), pack([value, 0.0], dtype), only_if=real, size=2)

@@ -25,6 +25,16 @@ def shared_base() -> Value:
     return Int32(cute.arch.get_dyn_smem(Uint8, alignment=1024).toint())
 
 
+def in_block(address: Value, rank: Value) -> Value:
+    """The same place in the shared memory of another block of the cluster."""
+    return asm("mapa.shared::cluster.u32 $0, $1, $2;", address, rank, outputs=[Int32], pure=True)[0]
+
+
+def load_from_block(address: Value, rank: Value, only_if: Value) -> Value:
+    there = in_block(address, rank)
+    return asm("ld.shared::cluster.b32 $0, [$1];", there, update=[0], only_if=only_if)[0]
+
+
 def _space(address: Value) -> str:
     return "global" if isinstance(address, Int64) else "shared"
 
@@ -74,6 +84,11 @@ def store(address: Value, *values: Value, only_if: Value | None = None, size: in
     kind, words = _shape(size or 4 * len(values))
     text = f"st.{_space(address)}.{kind} [$0], {operand_list(1, words)};"
     asm(text, address, *map(as_bits, values), only_if=only_if)
+
+
+def store_last_use(address: Value, words: Sequence[Value], only_if: Value) -> None:
+    """16 global bytes that this launch will not read, so they should displace nothing in L2."""
+    asm(f"st.global.cs.v4.b32 [$0], {operand_list(1, 4)};", address, *words, only_if=only_if)
 
 
 def store_spread(address: Value, values: Sequence[Value]) -> None:
@@ -126,6 +141,12 @@ def copy_async(
         asm(f"{text};", target, source, only_if=only_if)
     else:
         asm(f"{text}, $2;", target, source, select(real, size, 0), only_if=only_if)
+
+
+def copy_part(target: Value, source: Value, size: int, real_bytes: Value, only_if: Value) -> None:
+    """Like `copy_async`, with zeros after `real_bytes`. The rest of the line goes to L2."""
+    text = f"cp.async.{'ca' if size < 16 else 'cg'}.shared.global.L2::128B [$0], [$1], {size}, $2;"
+    asm(text, target, source, real_bytes, only_if=only_if)
 
 
 def piece_of_row(row: Value, offset: Value, length: int, step: int) -> tuple[Value, Value]:

@@ -49,16 +49,13 @@ def log(x: Value) -> Value:
     return _float("lg2.approx.ftz.f32", x) * math.log(2)
 
 
-def sigmoid(x: Value) -> Value:
-    return reciprocal(exp(x, -1.0) + 1.0)
+def sigmoid(x: Value, slope: float = 1.0) -> Value:
+    return reciprocal(exp(x, -slope) + 1.0)
 
 
-def swiglu(gate: Value, up: Value, coarse: bool = False) -> Value:
-    """The coarse form has 11 good bits, enough for FP8, and half the special-function work."""
-    if coarse:
-        half = 0.5 * gate
-        return fma(half, _float("tanh.approx.f32", half), half) * up
-    return gate * sigmoid(gate) * up
+def coarse_tanh(x: Value) -> Value:
+    """With 11 good bits, for half the special-function work of `sigmoid`."""
+    return _float("tanh.approx.f32", x)
 
 
 def fold(combine: Callable[[Value, Value], Value], values: Sequence[Value]) -> Value:
@@ -67,6 +64,11 @@ def fold(combine: Callable[[Value, Value], Value], values: Sequence[Value]) -> V
         return values[0]
     half = len(values) // 2
     return combine(fold(combine, values[:half]), fold(combine, values[half:]))
+
+
+def permute(low: Value, high: Value, selector: Value) -> Value:
+    """Each of the selector's four digits picks one of the two words' eight bytes."""
+    return asm("prmt.b32 $0, $1, $2, $3;", low, high, selector, outputs=[Int32], pure=True)[0]
 
 
 def pack(pair: Sequence[Value], dtype: str) -> Value:

@@ -1,6 +1,9 @@
-"""Barriers in shared memory, and the rings of buffers that they guard."""
+"""Barriers in shared memory, the rings of buffers that they guard, and global counters."""
 
-from moe_backends.kernels.dsl import Value, Variable, asm, select
+from cutlass import Int32
+
+from moe_backends.kernels.dsl import Value, Variable, asm, repeat_while, select
+from moe_backends.kernels.memory import in_block
 
 BARRIER_BYTES = 8
 
@@ -25,6 +28,15 @@ class Barrier:
     def arrive(self, only_if: Value | None = None) -> None:
         asm("mbarrier.arrive.shared.b64 _, [$0];", self.address, only_if=only_if)
 
+    def arrive_in_block(self, rank: Value, only_if: Value) -> None:
+        there = in_block(self.address, rank)
+        asm("mbarrier.arrive.shared::cluster.b64 _, [$0];", there, only_if=only_if)
+
+    def send(self, rank: int, address: Value, word: Value) -> None:
+        """Store a word in another block, whose own copy of this barrier expects it."""
+        text = "st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [$0], $1, [$2];"
+        asm(text, in_block(address, rank), word, in_block(self.address, rank))
+
     def arrive_and_expect(self, size: int) -> None:
         """Arrive, and hold the phase open for this many bytes of TMA copies."""
         asm(f"mbarrier.arrive.expect_tx.shared.b64 _, [$0], {size};", self.address)
@@ -37,6 +49,25 @@ class Barrier:
 def publish_barriers() -> None:
     """Make newly initialized barriers visible to the TMA unit."""
     asm("fence.mbarrier_init.release.cluster;")
+
+
+def read_counter(address: Value) -> Value:
+    """What was written before the counter got this value is visible afterwards."""
+    return asm("ld.acquire.gpu.global.b32 $0, [$1];", address, outputs=[Int32])[0]
+
+
+def wait_for_counter(address: Value, least: Value) -> None:
+    missing = Variable(1)
+    with repeat_while(missing):
+        missing.value = least - read_counter(address)
+
+
+def add_to_counter(
+    address: Value, value: Value, only_if: Value = True, publish: bool = True
+) -> None:
+    """With `publish`, it waits until the writes that this thread has seen are visible."""
+    text = f"red.{'release' if publish else 'relaxed'}.gpu.global.add.s32 [$0], $1;"
+    asm(text, address, value, only_if=only_if)
 
 
 class RingCursor:

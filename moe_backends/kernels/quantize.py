@@ -6,7 +6,7 @@ from typing import NamedTuple
 from moe_backends.kernels.dsl import Value
 from moe_backends.kernels.memory import store
 from moe_backends.kernels.numeric import fold, magnitude, maximum, pack_e4m3, reciprocal
-from moe_backends.kernels.plan import ACTIVATION_GROUP
+from moe_backends.kernels.projection import ACTIVATION_GROUP
 from moe_backends.kernels.threads import lane_index, reduce_lanes
 
 GROUP_LANES = ACTIVATION_GROUP // 8

@@ -4,8 +4,9 @@ from cutlass import Float32, Int32
 
 from moe_backends.kernels.arguments import Arguments, Routes
 from moe_backends.kernels.dsl import WARP, Value, Variable, either, element, loop, select, when
+from moe_backends.kernels.layout import Layout
 from moe_backends.kernels.memory import atomic, load_float, load_floats, load_int, load_words, store
-from moe_backends.kernels.plan import DensePlan, Layout
+from moe_backends.kernels.plan import DensePlan
 from moe_backends.kernels.routing import Router, has_logits, load_id, local_expert
 from moe_backends.kernels.threads import (
     ballot,

@@ -23,6 +23,7 @@ from moe_backends.kernels.dsl import (
     select,
     split,
 )
+from moe_backends.kernels.layout import Layout
 from moe_backends.kernels.memory import (
     atomic,
     load_float,
@@ -32,7 +33,6 @@ from moe_backends.kernels.memory import (
     store,
 )
 from moe_backends.kernels.numeric import fold, maximum, minimum
-from moe_backends.kernels.plan import Layout
 from moe_backends.kernels.threads import (
     ballot,
     count_bits,
@@ -62,9 +62,10 @@ def load_id(ids: Value, wide: Value, slot: Value, only_if: Value) -> Value:
 
 def local_expert(config: MoEConfig, args: Arguments, expert: Value) -> Value:
     """An id's index among this rank's weights, or -1."""
-    known, mapped = in_range(expert, config.routed_experts), args.expert_map != 0
-    index = load_int(element(args.expert_map, expert, 4), known & mapped, -1)
-    index = select(mapped, index, expert)
+    index = expert
+    if args.expert_map is not None:
+        known = in_range(expert, config.routed_experts)
+        index = load_int(element(args.expert_map, expert, 4), known, -1)
     return select(in_range(index, config.num_experts), index, -1)
 
 

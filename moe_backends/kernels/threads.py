@@ -96,6 +96,19 @@ def sync_team(barrier: Value, threads: int) -> None:
     asm(f"bar.sync $0, {threads};", barrier)
 
 
+def cluster_rank() -> Value:
+    return asm("mov.u32 $0, %cluster_ctarank;", outputs=[Int32], pure=True)[0]
+
+
+def arrive_in_cluster(publish: bool) -> None:
+    """With `publish`, the other blocks see this thread's writes after their wait."""
+    asm(f"barrier.cluster.arrive.{'release' if publish else 'relaxed'};")
+
+
+def wait_for_cluster() -> None:
+    asm("barrier.cluster.wait;")
+
+
 def wait_for_inputs() -> None:
     """Block until the stream's previous kernel has ended and its writes are visible."""
     asm("griddepcontrol.wait;")

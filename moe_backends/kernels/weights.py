@@ -1,19 +1,33 @@
-"""Reads a projection's weights and scales from the checkpoint's own layout."""
+"""Reads a projection's weights from the checkpoint's own layout."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from cutlass import Int64, Uint8
 from cutlass.experimental import cuda
 
 from moe_backends.kernels.arguments import Arguments
-from moe_backends.kernels.dsl import Value, asm, element, parts, select, smaller, split
-from moe_backends.kernels.memory import EVICT_FIRST, EVICT_NORMAL, copy_async
+from moe_backends.kernels.dsl import WARP, Value, asm, element, loop, operand_list, select, split
+from moe_backends.kernels.memory import (
+    EVICT_FIRST,
+    EVICT_NORMAL,
+    copy_async,
+    piece_of_row,
+    swizzled,
+)
 from moe_backends.kernels.pipeline import Barrier
-from moe_backends.kernels.plan import STEP_BYTES, Projection
-from moe_backends.kernels.threads import lane_index
+from moe_backends.kernels.projection import LINE_BYTES, GroupTable, Projection
+from moe_backends.kernels.threads import cluster_rank, lane_index, one_lane
 
 SPREAD_ROWS = 32
+
+
+class Place(NamedTuple):
+    """Of one step of one tile, among all weights."""
+
+    expert: Value
+    tile: Value
+    step: Value
 
 
 @dataclass(frozen=True)
@@ -30,6 +44,8 @@ class WeightTile:
     read_once: bool
     spread: bool = False
     """Reorders every 32 rows so that, as operand B, eight neighbours go to one thread."""
+    cluster: int = 1
+    """The blocks that each fetch a share of the tile for all of them."""
 
     @property
     def columns(self) -> int:
@@ -37,41 +53,76 @@ class WeightTile:
 
     @property
     def bytes(self) -> int:
-        return self.rows * STEP_BYTES
+        return self.rows * self.projection.step_bytes
+
+    @property
+    def group_tables(self) -> dict[str, GroupTable]:
+        return self.projection.group_tables(self.rows)
 
     def locate(self, row: Value) -> tuple[Value, Value]:
-        """A row's output column in the tile, and its half: 1 for up, else 0."""
+        """A row's output column in the tile, but for the spreading, and its half: 1 for up."""
         if not self.projection.gated:
             return row, 0
         pair, within = split(row, 2 * self.run)
         half, offset = split(within, self.run)
         return pair * self.run + offset, half
 
-    def tensor_map(self, args: Arguments) -> cuda.TensorMap:
+    def unspread(self, column: Value) -> Value:
+        """The true column of one that `locate` gave."""
+        if not self.spread:
+            return column
+        return (column & -SPREAD_ROWS + 1) + ((column & 6) << 2) + ((column & 24) >> 2)
+
+    def offset(self, row: Value, unit: Value) -> Value:
+        """Of 16 bytes of a row, in shared memory."""
+        if self.projection.step_bytes == LINE_BYTES:
+            return swizzled(row, unit)
+        return row * self.projection.step_bytes + ((unit ^ (row >> 1 & 3)) << 4)
+
+    def tensor(self, args: Arguments, ending: str = "") -> Value:
+        """The address of this projection's weights, or of a tensor that goes with them."""
+        name = "w13" if self.projection.is_up else "w2"
+        return getattr(args, f"{name}_{ending}" if ending else name)
+
+    def stored_row(self, place: Place, column: Value, half: Value) -> tuple[Value, Value]:
+        """A column's row among all experts', and whether it exists."""
+        columns, column = self.projection.columns, place.tile * self.columns + column
+        real = columns % self.columns == 0 or column < columns
+        return (place.expert * self.projection.halves + half) * columns + column, real
+
+    def tensor_map(self, args: Arguments) -> cuda.TensorMap | None:
+        """None where rows start at no multiple of 16 bytes, which TMA needs."""
         projection = self.projection
-        pitch, columns = projection.depth * projection.weight_size, projection.columns
+        pitch, columns, experts = (
+            projection.row_bytes,
+            projection.columns,
+            projection.config.num_experts,
+        )
+        if pitch % 16:
+            return None
         # (extent, stride in rows, extent of the box)
-        experts = projection.config.num_experts
         if self.spread:
             groups = experts * projection.halves * columns // SPREAD_ROWS
-            last = (groups, SPREAD_ROWS, self.columns // SPREAD_ROWS)
+            last = (groups, SPREAD_ROWS, self._box_rows // SPREAD_ROWS)
             dims = [(2, 1, 2), (4, 8, 4), (4, 2, 4), last]
         elif self._one_box:
-            dims = [(8, 1, 8), (2, columns, 2), (columns // 8, 8, self.columns // 8)]
+            dims = [(8, 1, 8), (2, columns, 2), (columns // 8, 8, self._box_rows // 16)]
         elif projection.gated:
             dims = [(columns, 1, self.run), (2, columns, 2)]
         else:
-            dims = [(columns, 1, self.rows)]
+            dims = [(columns, 1, self._box_rows)]
         if not self.spread:
             dims.append((experts, columns * projection.halves, 1))
+        # Reading two lines ahead only adds to L2's work where scales or a cluster load it too.
+        two_lines = projection.bits > 4 and self.cluster == 1
         return cuda.create_tensor_map_tiled(
-            args.w13 if projection.gated else args.w2,
+            self.tensor(args),
             Uint8,
             global_dims=[pitch, *(extent for extent, _, _ in dims)],
             global_strides=[stride * pitch // 16 for _, stride, _ in dims],
-            box_dims=[STEP_BYTES, *(box for _, _, box in dims)],
-            swizzle=cuda.TensorMapSwizzle.s128b,
-            l2_promotion=cuda.TensorMapL2Promotion.l2_256b,
+            box_dims=[projection.step_bytes, *(box for _, _, box in dims)],
+            swizzle=getattr(cuda.TensorMapSwizzle, f"s{projection.step_bytes}b"),
+            l2_promotion=getattr(cuda.TensorMapL2Promotion, "l2_256b" if two_lines else "l2_128b"),
         )
 
     @property
@@ -79,76 +130,81 @@ class WeightTile:
         """Runs of eight rows always divide the columns, so the map itself can interleave them."""
         return self.projection.gated and self.run == 8
 
+    @property
+    def _box_rows(self) -> int:
+        """Of the tile, in one copy."""
+        most = self.rows // self.cluster
+        if not self.projection.gated or self._one_box:
+            return most
+        return min(self.columns if self.spread else 2 * self.run, most)
+
+    def _box(self, place: Place, row: Value) -> tuple[Value, ...]:
+        """The map's coordinates of the box that starts at this row of the tile."""
+        expert, (column, half) = place.expert, self.locate(row)
+        column += place.tile * self.columns
+        if self.spread:
+            first = (expert * self.projection.halves + half) * self.projection.columns + column
+            return 0, 0, 0, split(first, SPREAD_ROWS)[0]
+        if self._one_box:
+            return 0, 0, split(column, 8)[0], expert
+        return (column, 0, expert) if self.projection.gated else (column, expert)
+
     def fetch(
         self,
+        args: Arguments,
         tensor_map: Any,
         target: Value,
         full: Barrier,
-        expert: Value,
-        tile: Value,
-        step: Value,
+        place: Place,
         alone: Value = True,
     ) -> None:
-        """Start one step's copy, whose bytes the barrier must expect. One thread calls this."""
-        boxes: list[tuple[Value, ...]]
-        if self.spread:
-            halves, groups = self.projection.halves, self.projection.columns // SPREAD_ROWS
-            first = expert * halves * groups + tile * (self.columns // SPREAD_ROWS)
-            boxes = [(0, 0, 0, first + half * groups) for half in range(halves)]
-        elif self._one_box:
-            boxes = [(0, 0, tile * (self.columns // 8), expert)]
-        elif self.projection.gated:
-            boxes = [
-                (tile * self.columns + at, 0, expert) for at in range(0, self.columns, self.run)
-            ]
-        else:
-            boxes = [(tile * self.columns, expert)]
-        for index, box in enumerate(boxes):
-            at = (step * STEP_BYTES, *box)
-            asm(
-                f"cp.async.bulk.tensor.{len(at)}d.shared::cluster.global.tile"
-                ".mbarrier::complete_tx::bytes.L2::cache_hint"
-                f" [$0], [$1, {{{', '.join(f'${4 + i}' for i in range(len(at)))}}}], [$2], $3;",
-                target + index * (self.bytes // len(boxes)),
-                tensor_map_address(tensor_map),
-                full.address,
-                select(alone, Int64(EVICT_FIRST), EVICT_NORMAL)
-                if self.read_once
-                else Int64(EVICT_NORMAL),
-                *at,
-            )
+        """Start one step's copy, and arrive once on the barrier. A whole warp calls this.
 
-    @property
-    def scale_columns(self) -> int:
-        """The tile's columns that share a scale."""
-        return min(self.projection.config.scale_block, self.columns)
+        Without a map the copies are `copy_async`'s, and the caller awaits them with the scales.
+        """
+        if tensor_map is None:
+            self._copy_by_lanes(args, target, place)
+            full.arrive(lane_index() == 0)
+            return
+        with one_lane():
+            full.arrive_and_expect(self.bytes)
+            self._copy_by_map(tensor_map, target, full, place, alone)
 
-    def scale_offset(self, column: Value, half: Value, part: Value) -> Value:
-        """Where `fetch_scales` puts the scale of a column, for one part of a step's depth."""
-        projection = self.projection
-        group = split(column, self.scale_columns)[0]
-        return 4 * ((group * projection.scales_per_step + part) * projection.halves + half)
-
-    def fetch_scales(
-        self, args: Arguments, target: Value, expert: Value, tile: Value, step: Value
+    def _copy_by_map(
+        self, tensor_map: Any, target: Value, full: Barrier, place: Place, alone: Value
     ) -> None:
-        """Start the copy of one step's scales, a lane for each. A whole warp calls this."""
-        projection, lane = self.projection, lane_index()
-        block = projection.config.scale_block
-        rows, columns = parts(projection.columns, block), parts(projection.depth, block)
-        rest, half = split(lane, projection.halves)
-        group, part = split(rest, projection.scales_per_step)
-        # Past an edge the weights are zeros, and any finite scale will do.
-        row = smaller(split(tile * self.columns + group * self.scale_columns, block)[0], rows - 1)
-        column = smaller(step * projection.scales_per_step + part, columns - 1)
-        index = ((expert * projection.halves + half) * rows + row) * columns + column
-        source = element(args.w13_scale if projection.gated else args.w2_scale, index, 4)
-        copy_async(target + 4 * lane, source, 4, group < self.columns // self.scale_columns)
+        share, step_bytes = self.rows // self.cluster, self.projection.step_bytes
+        first, to_all, everyone = 0, "", ""
+        if self.cluster > 1:
+            first, to_all = cluster_rank() * share, ".multicast::cluster"
+            everyone = f" {(1 << self.cluster) - 1},"
+        # Where rows start within a line, two steps read that line.
+        once = self.read_once and self.projection.row_bytes % LINE_BYTES == 0
+        policy = select(once and alone, Int64(EVICT_FIRST), EVICT_NORMAL)
+        for row in (first + at for at in range(0, share, self._box_rows)):
+            at = (place.step * step_bytes, *self._box(place, row))
+            text = (
+                f"cp.async.bulk.tensor.{len(at)}d.shared::cluster.global.tile"
+                f".mbarrier::complete_tx::bytes{to_all}.L2::cache_hint"
+                f" [$0], [$1, {operand_list(4, len(at))}], [$2],{everyone} $3;"
+            )
+            asm(text, target + row * step_bytes, _address(tensor_map), full.address, policy, *at)
+
+    def _copy_by_lanes(self, args: Arguments, target: Value, place: Place) -> None:
+        pitch, step_bytes = self.projection.row_bytes, self.projection.step_bytes
+        first, piece = split(lane_index(), step_bytes // 8)
+        with loop(first, self.rows, WARP * 8 // step_bytes) as row:
+            stored, real = self.stored_row(place, *self.locate(row))
+            start, offset = element(self.tensor(args), stored, pitch), place.step * step_bytes
+            source, inside = piece_of_row(start, offset + 8 * piece, pitch, step_bytes)
+            at = target + self.offset(row, piece >> 1) + 8 * (piece & 1)
+            copy_async(at, source, 8, True, inside & real)
 
 
-def tensor_map_address(tensor_map: Any) -> Value:
+def _address(tensor_map: Any) -> Value:
     return Int64(tensor_map.get_ptr().toint())
 
 
 def prefetch_tensor_map(tensor_map: Any) -> None:
-    asm("prefetch.tensormap [$0];", tensor_map_address(tensor_map))
+    if tensor_map is not None:
+        asm("prefetch.tensormap [$0];", _address(tensor_map))

@@ -5,12 +5,12 @@ import torch
 from moe_backends.arch import device_sm
 from moe_backends.layer import Runner
 from tests.support.case import captured
-from tests.support.shapes import on
+from tests.support.shapes import EVERY_FORMAT, GROUPED, on
 
 TOKENS = (1, 32, 700)
 
 
-@on("common")
+@on("common", targets=EVERY_FORMAT)
 def test_zero_tokens_and_zero_groups(case):
     def with_zeros(tokens):
         x, ids, shares = case.inputs(tokens)
@@ -21,7 +21,7 @@ def test_zero_tokens_and_zero_groups(case):
     case.check(with_zeros, *TOKENS)
 
 
-@on("common")
+@on("common", targets=EVERY_FORMAT)
 def test_huge_rows_beside_tiny_rows(case):
     def scaled_rows(tokens):
         x, ids, shares = case.inputs(tokens)
@@ -30,7 +30,7 @@ def test_huge_rows_beside_tiny_rows(case):
     case.check(scaled_rows, *TOKENS)
 
 
-@on("common")
+@on("common", targets=EVERY_FORMAT)
 def test_huge_values_beside_tiny_values(case):
     def scaled_values(tokens):
         x, ids, shares = case.inputs(tokens)
@@ -39,7 +39,7 @@ def test_huge_values_beside_tiny_values(case):
     case.check(scaled_values, *TOKENS)
 
 
-@on("common")
+@on("common", targets=EVERY_FORMAT)
 def test_gate_and_up_of_very_different_sizes(case):
     config = case.config
     experts = range(config.num_experts)
@@ -50,7 +50,7 @@ def test_gate_and_up_of_very_different_sizes(case):
     case.check(case.inputs, *TOKENS)
 
 
-@on("common", "experts_160", "one_rank")
+@on("common", "experts_160", "one_rank", targets=EVERY_FORMAT)
 def test_stale_scratch_changes_nothing_and_nothing_is_written_outside(case):
     runner = Runner(case.config, case.layer.resolution, device_sm(case.device))
     runner.prepare()
@@ -74,7 +74,7 @@ def test_stale_scratch_changes_nothing_and_nothing_is_written_outside(case):
                     assert (buffer[:guard] == stale).all() and (buffer[-guard:] == stale).all()
 
 
-@on("common")
+@on("common", targets=EVERY_FORMAT)
 def test_the_same_bits_eager_and_replayed_beside_other_work(case):
     streams = torch.get_device_module(case.device)
     side, noise = streams.Stream(), case.randn(*[2048 if case.device.type == "cuda" else 8] * 2)
@@ -89,3 +89,12 @@ def test_the_same_bits_eager_and_replayed_beside_other_work(case):
                 changed |= (call(*inputs) != first).any() | (replay(*inputs) != first).any()
             assert not changed, tokens
     streams.synchronize()
+
+
+@on("all_of_8", "all_of_32", targets=GROUPED[2:])
+def test_small_blocks_that_repeat_the_scales_of_larger_ones(case):
+    """As in a shard. The last experts keep scales of their own, so steps of both kinds occur."""
+    repeats = 128 // case.config.scale_block
+    for scales in case.layer.w13_scale[:-2], case.layer.w2_scale[:-2]:
+        scales.copy_(scales[..., ::repeats].repeat_interleave(repeats, -1)[..., : scales.shape[-1]])
+    case.check(case.inputs, 5, 200, 700)

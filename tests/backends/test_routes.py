@@ -5,13 +5,13 @@ import torch
 
 from moe_backends.formats import relative_error
 from tests.support.case import fill_with_nan
-from tests.support.shapes import ORDINARY_SHAPES, on
+from tests.support.shapes import EVERY_FORMAT, ORDINARY_SHAPES, on
 
 TOKENS = (1, 7, 32, 150, 1100)
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
-@on("common", "one_rank")
+@on("common", "one_rank", targets=EVERY_FORMAT)
 def test_ids_out_of_range_add_nothing(case, dtype):
     limits = torch.iinfo(dtype)
     strays = [-1, -2, case.config.routed_experts, 1 << 20, limits.max, limits.min]
@@ -36,7 +36,7 @@ def test_a_batch_with_no_slot_left_gives_zeros(case):
         assert not case.layer(x, torch.full_like(ids, -1), shares).any()
 
 
-@on("common")
+@on("common", targets=EVERY_FORMAT)
 def test_an_expert_twice_in_a_row_counts_twice(case):
     def with_repeats(tokens):
         x, ids, shares = case.inputs(tokens)
@@ -46,7 +46,7 @@ def test_an_expert_twice_in_a_row_counts_twice(case):
     case.check(with_repeats, *TOKENS)
 
 
-@on("common", "all_of_32")
+@on("common", "all_of_32", "experts_160", targets=EVERY_FORMAT)
 def test_every_slot_on_one_expert_beside_nan_experts(case):
     expert = case.config.num_experts - 3
     for others in slice(expert), slice(expert + 1, None):
@@ -92,7 +92,7 @@ def test_tied_scores_go_to_the_lower_id(case):
     case.check_logits(three_levels, 1, 32, 300)
 
 
-@on("common", "experts_1024", "one_rank")
+@on("common", "experts_1024", "one_rank", targets=EVERY_FORMAT)
 def test_padding_rows_give_zeros_whatever_they_hold(case):
     def with_padding(tokens):
         x, logits = case.logit_inputs(tokens)

@@ -7,7 +7,16 @@ import torch
 
 from moe_backends.settings import FastPath
 from tests.support.case import captured
-from tests.support.shapes import CPU, DENSE, GPU_REFERENCE, GROUPED, TARGETS, Target, on
+from tests.support.shapes import (
+    CPU,
+    DENSE,
+    EVERY_FORMAT,
+    GPU_REFERENCE,
+    GROUPED,
+    TARGETS,
+    Target,
+    on,
+)
 
 AUTO = [Target("auto", "none"), Target("auto", "fp8_block")]
 
@@ -40,7 +49,7 @@ def test_a_small_graph_survives_a_large_eager_call(case):
     case.check(case.inputs, 4, call=replay)
 
 
-@on("common", "one_rank", targets=TARGETS + GPU_REFERENCE)
+@on("common", "one_rank", targets=EVERY_FORMAT + GPU_REFERENCE)
 def test_a_replay_uses_reloaded_weights_and_moved_experts(case):
     for tokens in case.sizes(8, 600):
         inputs = case.logit_inputs(tokens)

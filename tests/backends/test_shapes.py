@@ -3,15 +3,15 @@
 import pytest
 import torch
 
-from tests.support.shapes import CPU, GROUPED, ORDINARY_SHAPES, on
+from tests.support.shapes import CPU, EVERY_FORMAT, GROUPED, MORE_GROUPED, ORDINARY_SHAPES, on
 
 
-@on(*ORDINARY_SHAPES)
+@on(*ORDINARY_SHAPES, targets=EVERY_FORMAT)
 def test_every_shape(case):
     case.check(case.inputs, 1, 5, 32, 129, 700, 2500)
 
 
-@on("common")
+@on("common", targets=EVERY_FORMAT)
 def test_token_counts_around_tile_edges(case):
     case.check(case.inputs, 2, 3, 4, 8, 9, 16, 17, 31, 33, 63, 64, 65, 256, 257, 512, 1025, 8191)
 
@@ -24,23 +24,25 @@ def test_no_tokens_give_an_empty_output_and_no_launch(case, monkeypatch):
     assert case.layer.forward_logits(*case.logit_inputs(0)).shape == empty
 
 
-@on("common", targets=GROUPED + CPU)
+@on("common", targets=GROUPED + MORE_GROUPED + CPU)
 def test_70000_tokens(case):
     case.check(case.inputs, 70_000)
     case.check_logits(case.logit_inputs, 70_000)
 
 
 @pytest.mark.huge
-@on("all_of_32", targets=GROUPED + CPU)
+@on("all_of_32", targets=GROUPED + MORE_GROUPED + CPU)
 def test_slots_times_hidden_size_past_int32(case):
     tokens = 2**31 // (32 * 2880) + 900
     case.check(case.inputs, tokens)
 
 
 @pytest.mark.huge
-@on("vast_weights")
+@on("vast_weights", targets=EVERY_FORMAT)
 def test_weights_past_int32(case):
-    assert case.device.type == "cpu" or case.layer.w13[:-8].numel() > 2**31
+    config = case.config
+    before_the_last = (config.num_experts - 8) * 2 * config.intermediate_size * config.hidden_size
+    assert case.device.type == "cpu" or before_the_last > 2**31
 
     def first_and_last_experts(tokens):
         x, _, shares = case.inputs(tokens)

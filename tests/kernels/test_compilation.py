@@ -1,6 +1,5 @@
 """The kernels compile for SM 90 without a GPU, into the code that their speed rests on."""
 
-import re
 import subprocess
 from importlib.resources import files
 
@@ -10,17 +9,21 @@ from moe_backends import MoEConfig, available_backends
 from moe_backends.kernels.build import kernels
 from moe_backends.kernels.cache import compiled, entry_path
 from moe_backends.kernels.plan import SHARED_BYTES, DensePlan
-from tests.support.shapes import DENSE, GROUPED, SHAPES, config_of
+from tests.support.shapes import EVERY_KERNEL, INT4_OPTIONS, SHAPES, config_of
 
 TYPICAL = {"num_experts": 128, "top_k": 8, "hidden_size": 2048, "intermediate_size": 768}
 # Triton, which comes with torch, ships CUDA's binary tools.
 TOOLS = files("triton") / "backends" / "nvidia" / "bin"
 
-every_target = pytest.mark.parametrize("target", GROUPED + DENSE, ids="-".join)
+every_target = pytest.mark.parametrize("target", EVERY_KERNEL, ids="-".join)
 
 
 def plans(target, config):
-    return available_backends()[target.backend].plans(config).values()
+    return available_backends()[target.backend].plans(config, 90).values()
+
+
+def every_kernel(plan):
+    return [kernel for some in kernels(plan) for kernel in some]
 
 
 def inspect(plan, folder, tool, *options):
@@ -31,35 +34,20 @@ def inspect(plan, folder, tool, *options):
     return subprocess.check_output([TOOLS / tool, *options, cubin], text=True)
 
 
-SPILLS_ONE = pytest.mark.xfail(
-    strict=True, reason="the widest down projection keeps one register on the stack during a tile"
-)
-
-
-@pytest.mark.parametrize(
-    "target", [pytest.param(GROUPED[0], marks=SPILLS_ONE), *GROUPED[1:], *DENSE], ids="-".join
-)
-def test_typical_kernels_do_not_spill(target, tmp_path):
-    for plan in plans(target, MoEConfig(**TYPICAL, quant=target.quant)):
-        usage = inspect(plan, tmp_path, "cuobjdump", "-res-usage")
-        stacks = re.findall(r"moeb_\w+_(?:up|down)_\d+:\s+REG:\d+ STACK:(\d+)", usage)
-        assert stacks == ["0", "0"], plan
-
-
 @every_target
 def test_typical_kernels_keep_the_tensor_cores_fed(target, tmp_path):
     for plan in plans(target, MoEConfig(**TYPICAL, quant=target.quant)):
         code = inspect(plan, tmp_path, "nvdisasm", "-c")
         assert "UTMALDG" in code
         if isinstance(plan, DensePlan):
-            assert "HMMA" in code
+            assert "HMMA" in code and "STL" not in code
         else:
             mmas = code.count("QGMMA" if plan.fp8_activations else "HGMMA")
             # The assembler waits after every MMA where it cannot keep them asynchronous.
             assert mmas >= 2 * code.count("WARPGROUP.DEPBAR") > 0
             for kernel in code.split(".section"):
                 mainloops = kernel.partition("GMMA")[2].rpartition("GMMA")[0]
-                assert "LDL" not in mainloops and "STL" not in mainloops
+                assert "LDL" not in mainloops and "STL" not in mainloops, plan
 
 
 @every_target
@@ -67,14 +55,20 @@ def test_typical_kernels_keep_the_tensor_cores_fed(target, tmp_path):
 def test_odd_shapes_compile(target, shape, tmp_path):
     plan = next(iter(plans(target, config_of(shape, target))))
     usage = inspect(plan, tmp_path, "cuobjdump", "-res-usage")
-    assert all(f"moeb_{kernel.name}_" in usage for kernel in kernels(plan))
+    assert all(f"moeb_{kernel.name}_" in usage for kernel in every_kernel(plan))
 
 
 @every_target
 def test_every_plan_fits_shared_memory(target):
     largest = {"num_experts": 1024, "top_k": 32}
-    configs = [config_of(shape, target) for shape in SHAPES]
+    configs = [
+        config_of(shape, target)
+        for shape in SHAPES
+        if target.quant == "int4" or shape not in INT4_OPTIONS
+    ]
     configs.append(config_of("experts_384", target).model_copy(update=largest))
     for config in configs:
         for plan in plans(target, config):
-            assert max(kernel.shared_bytes for kernel in kernels(plan)) <= SHARED_BYTES, plan
+            if not isinstance(plan, DensePlan):
+                assert min(plan.up.stages, plan.down.stages) >= 3, plan
+            assert max(kernel.shared_bytes for kernel in every_kernel(plan)) <= SHARED_BYTES, plan

@@ -3,6 +3,7 @@
 Each pair of a shape and a backend compiles its own kernels, so one shape has several oddities.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import pytest
@@ -43,6 +44,26 @@ SHAPES = {
 }
 ORDINARY_SHAPES = [name for name in SHAPES if name != "vast_weights"]
 
+OPTIONS = {
+    "gpt_oss": _shape(
+        12, 4, 288, 224, bias=True, swiglu_limit=1.5, swiglu_alpha=1.702, swiglu_beta=1
+    ),
+    "situ": _shape(
+        12, 4, 384, 128, dtype="float16", activation="situ", situ_beta=2, situ_linear_beta=3
+    ),
+    "geglu": _shape(12, 1, 256, 160, _RAW_SIGMOID, activation="geglu", router_weight_on_input=True),
+    "geglu_tanh": _shape(12, 4, 256, 128, activation="geglu_tanh", swiglu_limit=2),
+    "relu2": _shape(12, 4, 256, 416, activation="relu2", bias=True),
+    "weighted_input": _shape(12, 3, 2560, 128, bias=True, router_weight_on_input=True),
+}
+_int4 = partial(_shape, 12, 4, quant="int4")
+INT4_OPTIONS = {
+    "awq": _int4(1360, 1104, zero_points=True, scale_dtype="float16"),
+    "groups_of_64": _int4(2880, 192, group_size=64, zero_points=True, dtype="float16"),
+    "groups_of_128": _int4(2688, 704, group_size=128, scale_dtype="float32"),
+}
+SHAPES |= OPTIONS | INT4_OPTIONS
+
 
 class Target(NamedTuple):
     backend: str
@@ -59,13 +80,21 @@ DENSE = [Target("densegemm", "none"), Target("densegemm", "fp8_block")]
 CPU = [Target("reference", quant, "cpu") for quant in FORMATS]
 GPU_REFERENCE = [Target("reference", "fp8_block")]
 TARGETS = GROUPED + DENSE + CPU
+"""Enough for what does not depend on the format."""
+
+_FP8, _FOUR_BITS = ("fp8_channel", "fp8_tensor"), ("mxfp4", "nvfp4", "int4")
+MORE_GROUPED = [Target("cutlass", quant) for quant in _FP8 + _FOUR_BITS]
+MORE_GROUPED += [Target("deepgemm", quant) for quant in _FP8]
+MORE_DENSE = [Target("densegemm", quant) for quant in _FP8 + _FOUR_BITS]
+EVERY_KERNEL = GROUPED + MORE_GROUPED + DENSE + MORE_DENSE
+EVERY_FORMAT = EVERY_KERNEL + CPU
 
 
 def config_of(shape, target):
     """The shape in the target's format, and narrow on the CPU."""
     config = SHAPES[shape]
     changes = {"quant": target.quant}
-    if target.quant == "none":
+    if target.quant != "fp8_block":
         changes["scale_block"] = 128
     if target.device == "cpu":
         changes |= {"hidden_size": 48, "intermediate_size": 16, "scale_block": 32}

@@ -18,16 +18,9 @@ SIZES = [
     (256, 8, 7168, 256),
     (64, 6, 2048, 1408),
     (128, 4, 2880, 2880),
+    (32, 8, 1024, 512),
 ]
-LAYERS = [(sizes, quant) for sizes in SIZES for quant in ("none", "fp8_block")]
-LAYERS += [
-    ((32, 8, 1024, 512), "fp8_block"),
-    pytest.param(
-        (32, 8, 1024, 512),
-        "none",
-        marks=pytest.mark.xfail(strict=True, reason="1% over: it would take four bands"),
-    ),
-]
+LAYERS = [(sizes, quant) for sizes in SIZES for quant in ("none", "fp8_block", "mxfp4")]
 
 
 def our_scratch(sizes, quant):

@@ -17,21 +17,12 @@ from moe_backends.kernels.dsl import (
 )
 from moe_backends.kernels.grouped.rows import Rows
 from moe_backends.kernels.memory import atomic
+from moe_backends.kernels.pipeline import add_to_counter, read_counter, wait_for_counter
 from moe_backends.kernels.plan import ResidentGemm
 
 _LINE = 128
 _CLOSED = 1 << 30
 _DOOR_NANOSECONDS = 50_000
-
-
-def _acquire(address: Value) -> Value:
-    return asm("ld.acquire.gpu.global.b32 $0, [$1];", address, outputs=[Int32])[0]
-
-
-def _wait_for(address: Value, value: Value) -> None:
-    missing = Variable(1)
-    with repeat_while(missing):
-        missing.value = value - _acquire(address)
 
 
 def _now() -> Value:
@@ -51,12 +42,12 @@ def join(counters: Value, blocks: Value) -> tuple[Value, Value]:
     with first:
         opened, waits = _now(), Variable(1)
         with repeat_while(waits):
-            open_still = (_acquire(door) < blocks) & (_now() - opened < _DOOR_NANOSECONDS)
+            open_still = (read_counter(door) < blocks) & (_now() - opened < _DOOR_NANOSECONDS)
             waits.value = select(open_still, 1, 0)
         atomic("add.s32", ranks, atomic("or.b32", door, _CLOSED))
     with other:
-        _wait_for(ranks, 1)
-    return rank, _acquire(ranks)
+        wait_for_counter(ranks, 1)
+    return rank, read_counter(ranks)
 
 
 class BandRing:
@@ -99,13 +90,12 @@ class BandRing:
         return element(self._counters, 2 + 2 * place + reads, _LINE), lap * self._ranks
 
     def wait_to_write(self, band: Value) -> None:
-        _wait_for(*self._counter(band, reads=True))
+        wait_for_counter(*self._counter(band, reads=True))
 
     def wait_to_read(self, band: Value) -> None:
         address, before = self._counter(band, reads=False)
-        _wait_for(address, before + self._ranks)
+        wait_for_counter(address, before + self._ranks)
 
     def signal(self, band: Value, reads: bool) -> None:
         """A reader has used its values by now, so only a writer needs to wait for memory."""
-        order = "relaxed" if reads else "release"
-        asm(f"red.{order}.gpu.global.add.s32 [$0], 1;", self._counter(band, reads)[0])
+        add_to_counter(self._counter(band, reads)[0], 1, publish=not reads)

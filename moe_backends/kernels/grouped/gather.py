@@ -1,68 +1,97 @@
 """Copies a tile's token rows into the stages, from wherever they lie."""
 
-from moe_backends.kernels.dsl import Value, element, loop, parts, select, split
-from moe_backends.kernels.grouped.rows import Rows
-from moe_backends.kernels.grouped.schedule import Job, JobQueue
+from moe_backends.kernels.arguments import Arguments
+from moe_backends.kernels.dsl import Value, element, loop, select, split, when
+from moe_backends.kernels.grouped.fragments import MMA_ROWS
+from moe_backends.kernels.grouped.route import route_weights
+from moe_backends.kernels.grouped.rows import rows_for
+from moe_backends.kernels.grouped.schedule import Job
 from moe_backends.kernels.grouped.stages import GATHER_THREADS, Stage
-from moe_backends.kernels.memory import (
-    commit_copies,
-    copy_async,
-    load_int,
-    piece_of_row,
-    swizzled,
-    wait_for_copies,
-)
+from moe_backends.kernels.launch import Kernel
+from moe_backends.kernels.memory import copy_async, load_int, swizzled
 from moe_backends.kernels.pipeline import RingCursor
-from moe_backends.kernels.plan import STEP_BYTES, GroupedGemm
+from moe_backends.kernels.plan import OPERAND_A_TOKENS, GroupedGemm, GroupedPlan
+from moe_backends.kernels.projection import LINE_BYTES
 
-_ROWS_PER_PASS = GATHER_THREADS // (STEP_BYTES // 16)
+_ROWS_PER_PASS = GATHER_THREADS // (LINE_BYTES // 16)
 
 
-def gather(
-    gemm: GroupedGemm,
-    shared: Value,
-    queue: JobQueue,
-    rows: Rows,
-    slots: Value | None,
-    thread: Value,
-) -> None:
-    """`slots` gives each sorted row's slot, and is None if `rows` is sorted already.
+class Gather:
+    """Rows past a tile's last may keep old data, which only reaches sums that nobody stores."""
 
-    Rows past a tile's last keep old data, which only reaches sums that nobody stores.
-    """
-    projection, height = gemm.projection, gemm.tile.tokens
-    step_bytes = projection.activation_step_bytes
-    first, unit = split(thread, STEP_BYTES // 16)
-    cursor = RingCursor(gemm.stages)
+    def __init__(
+        self,
+        kernel: Kernel[GroupedPlan],
+        gemm: GroupedGemm,
+        args: Arguments,
+        shared: Value,
+        thread: Value,
+    ) -> None:
+        self.gemm, self.projection, self.shared, self.thread = gemm, gemm.projection, shared, thread
+        self.rows = rows_for(self.projection, kernel, args)
+        self.slots, self.weights = kernel.scratch(args, "slot_of_row"), route_weights(kernel, args)
+        self.first, self.unit = split(thread, LINE_BYTES // 16)
+        self.cursor = RingCursor(gemm.stages)
 
-    def source_row(job: Job, row: Value) -> Value:
+    def locate(self, job: Job) -> None:
+        """Find the rows that this thread copies from, and those whose scales it copies."""
+        self._job, height = job, self.gemm.tile.tokens
+        self._sources = [self._row(self.first + at) for at in range(0, height, _ROWS_PER_PASS)]
+        tokens = [self.thread + at for at in range(0, height, GATHER_THREADS)]
+        self._scaled = [(at, self._row(at)) for at in tokens if self.projection.fp8_activations]
+        self._weighted = [(at, self._slot(at)) for at in tokens if self.projection.weights_tokens]
+
+    def _slot(self, row: Value) -> Value:
         """-1 past the tile's last."""
-        if slots is None:
-            return select(row < job.rows, job.first_row + row, -1)
-        slot = load_int(element(slots, job.first_row + row, 4), row < job.rows)
-        return select(row < job.rows, split(slot, projection.config.top_k)[0], -1)
+        return load_int(element(self.slots, self._job.first_row + row, 4), row < self._job.rows, -1)
 
-    with queue.follow_each() as job:
-        sources = [source_row(job, first + at) for at in range(0, height, _ROWS_PER_PASS)]
-        scale_passes = parts(height, GATHER_THREADS) * projection.fp8_activations
-        scaled = [source_row(job, thread + at * GATHER_THREADS) for at in range(scale_passes)]
-        with queue.tiles_of(job), loop(0, projection.steps) as step:
-            stage = Stage(gemm, shared, cursor.slot)
-            stage.empty.wait(cursor.phase ^ 1)
-            for slab in range(step_bytes // STEP_BYTES):
-                column = step * step_bytes + slab * STEP_BYTES + unit * 16
-                values, real = piece_of_row(rows.values, column, rows.pitch, step_bytes)
-                for index, source in enumerate(sources):
-                    # Two passes are a whole number of the swizzle's periods.
-                    pairs, odd = divmod(index, 2)
-                    target = stage.tokens + swizzled(first + odd * _ROWS_PER_PASS, unit)
-                    target += (slab * height + pairs * 2 * _ROWS_PER_PASS) * STEP_BYTES
-                    copy_async(target, element(values, source, rows.pitch), 16, source >= 0, real)
-            for index, source in enumerate(scaled):
-                target = stage.token_scales + 4 * (thread + index * GATHER_THREADS)
-                scale = rows.scale_address(source, step * projection.step_depth)
-                copy_async(target, scale, 4, source >= 0)
+    def _row(self, row: Value) -> Value:
+        """-1 past the tile's last."""
+        source = self._job.first_row + row
+        if self.projection.is_up:
+            source = split(self._slot(row), self.projection.config.top_k)[0]
+        return select(row < self._job.rows, source, -1)
+
+    def copy_steps(self) -> None:
+        projection = self.projection
+        with loop(0, projection.steps) as step:
+            stage = Stage(self.gemm, self.shared, self.cursor.slot)
+            stage.empty.wait(self.cursor.phase ^ 1)
+            self._copy_rows(stage, step)
+            for token, source in self._scaled:
+                scale = self.rows.scale_address(source, step * projection.step_depth)
+                copy_async(stage.token_scales + 4 * token, scale, 4, source >= 0)
+            for token, slot in self._weighted:
+                wanted = (slot >= 0) & (step == projection.steps - 1)
+                copy_async(
+                    stage.route_weights + 4 * token, element(self.weights, slot, 4), 4, wanted
+                )
+            if projection.is_up and self.gemm.tile.weights_operand == "B":
+                with when(step < self.gemm.stages):
+                    self._clear_padding(stage)
             stage.full.arrive_after_copies()
-            cursor.advance()
-    commit_copies()
-    wait_for_copies()
+            self.cursor.advance()
+
+    def _copy_rows(self, stage: Stage, step: Value) -> None:
+        rows, step_bytes = self.rows, self.projection.activation_step_bytes
+        column = step * step_bytes + self.unit * 16
+        values = element(rows.values, column, 1)
+        for index, source in enumerate(self._sources):
+            # Two passes are a whole number of the swizzle's periods.
+            pairs, odd = divmod(index, 2)
+            target = stage.tokens + swizzled(self.first + odd * _ROWS_PER_PASS, self.unit)
+            target += pairs * 2 * _ROWS_PER_PASS * LINE_BYTES
+            start = element(values, source, rows.pitch)
+            for offset in range(0, step_bytes, LINE_BYTES):
+                real = rows.pitch % step_bytes == 0 or column + offset < rows.pitch
+                slab = target + offset * self.gemm.tile.tokens
+                copy_async(slab, start + offset, 16, source >= 0, real)
+
+    def _clear_padding(self, stage: Stage) -> None:
+        """MMAs on zeros draw less power, and it is power that holds the clock down."""
+        rows = self._job.rows
+        end = select(rows < OPERAND_A_TOKENS, (rows + MMA_ROWS - 1) & -MMA_ROWS, 0)
+        with loop(
+            rows * LINE_BYTES + 16 * self.thread, end * LINE_BYTES, 16 * GATHER_THREADS
+        ) as at:
+            copy_async(stage.tokens + at, self.rows.values, 16, True, real=False)

@@ -1,43 +1,55 @@
 """The one mainloop of the grouped GEMMs: sums a tile over its depth, stage by stage."""
 
 from moe_backends.kernels.dsl import Value, either, loop, select
-from moe_backends.kernels.grouped.fragments import Fragments
+from moe_backends.kernels.grouped.fragments import Fragments, weight_tile
 from moe_backends.kernels.grouped.multiplier import Multiplier
 from moe_backends.kernels.grouped.stages import Stage
+from moe_backends.kernels.grouped.step import Share, add_step
 from moe_backends.kernels.mma import wait_for_mmas
 from moe_backends.kernels.pipeline import RingCursor
-from moe_backends.kernels.plan import GroupedGemm
+from moe_backends.kernels.plan import OPERAND_A_TOKENS, GroupedGemm
 from moe_backends.kernels.threads import sync_warp
-from moe_backends.kernels.weights import WeightTile
 
 
 class Mainloop:
     """Leaves a tile's sums in the fragments, and its last stage held for the epilogue."""
 
-    def __init__(
-        self, gemm: GroupedGemm, weights: WeightTile, fragments: Fragments, shared: Value
-    ) -> None:
-        self.gemm, self.projection = gemm, gemm.projection
-        self.weights, self.fragments, self.shared = weights, fragments, shared
+    def __init__(self, gemm: GroupedGemm, shared: Value, warp: Value) -> None:
+        self.gemm, self.projection, self.shared, tile = gemm, gemm.projection, shared, gemm.tile
+        weights = weight_tile(self.projection, tile)
+        self.fragments = Fragments(
+            weights, tile.tokens, tile.weights_operand == "A", warp, tile.warpgroups
+        )
+        self.overflow = Fragments(weights, tile.overflow, True, warp) if tile.overflow else None
+        self.multiplier = Multiplier(self.fragments, tile.tokens)
+        self._for_overflow = self.overflow and Multiplier(self.overflow, tile.tokens)
         self.cursor = RingCursor(gemm.stages)
-        self.multiplier = Multiplier(weights, fragments)
 
     def run(self, rows: Value, tile: Value) -> Stage:
         fragments = self.fragments
         self.multiplier.clear()
+        if self._for_overflow:
+            self._for_overflow.clear()
         # A warpgroup whose share lies past the last token or column only passes the stages on.
         widths, columns = self.gemm.tile.widths, self.gemm.columns
         if not fragments.weights_are_a:
-            rows, widths = rows - fragments.group_token, (0, *widths)
-        elif 0 < self.projection.columns % columns <= columns // 2:
-            first = tile * columns + self.weights.locate(fragments.group_weight_row)[0]
+            rows, widths = select(rows > fragments.group_token, rows, 0), (0, *widths)
+        elif 0 < self.projection.columns % columns <= columns - columns // fragments.warpgroups:
+            first = tile * columns + fragments.weights.locate(fragments.group_weight_row)[0]
             rows, widths = select(first < self.projection.columns, rows, 0), (0, *widths)
         self._narrowest(rows, widths)
-        return Stage(self.gemm, self.shared, self.cursor.previous_slot)
+        return self._previous_stage()
 
     def release(self, stage: Stage, only_if: Value = True) -> None:
         sync_warp()
-        stage.empty.arrive((self.multiplier.lane == 0) & only_if)
+        lane, cluster = self.fragments.lane, self.gemm.tile.cluster
+        if cluster == 1:
+            stage.empty.arrive((lane == 0) & only_if)
+        else:
+            stage.empty.arrive_in_block(lane & (cluster - 1), (lane < cluster) & only_if)
+
+    def _previous_stage(self) -> Stage:
+        return Stage(self.gemm, self.shared, self.cursor.previous_slot)
 
     def _narrowest(self, rows: Value, widths: tuple[int, ...]) -> None:
         if len(widths) == 1:
@@ -49,18 +61,24 @@ class Mainloop:
         with wide:
             self._narrowest(rows, widths[half:])
 
+    def _shares(self, tokens: int) -> list[Share]:
+        shares = [Share(self.multiplier, tokens)] if tokens else []
+        if self._for_overflow and tokens > OPERAND_A_TOKENS:
+            shares.append(Share(self._for_overflow, tokens - OPERAND_A_TOKENS, OPERAND_A_TOKENS))
+        return shares
+
     def _sum(self, tokens: int) -> None:
-        steps, multiplier = self.projection.steps, self.multiplier
+        steps, shares = self.projection.steps, self._shares(tokens)
         with loop(0, steps) as step:
             stage = Stage(self.gemm, self.shared, self.cursor.slot)
             stage.full.wait(self.cursor.phase)
-            if tokens:
-                multiplier.add(stage, step, tokens)
-            if tokens and multiplier.asynchronous:
+            if shares:
+                add_step(shares, stage, step)
+            if shares and self.multiplier.asynchronous:
                 wait_for_mmas(pending=1)
-                self.release(Stage(self.gemm, self.shared, self.cursor.previous_slot), step > 0)
+                self.release(self._previous_stage(), step > 0)
             else:
                 self.release(stage, step < steps - 1)
             self.cursor.advance()
-        if tokens:
-            multiplier.finish(tokens)
+        for share in shares:
+            share.finish(self._previous_stage())

@@ -31,8 +31,9 @@ from moe_backends.kernels.grouped.direct_epilogue import DirectEpilogue
 from moe_backends.kernels.grouped.fragments import MMA_ROWS, Fragments, weight_tile
 from moe_backends.kernels.grouped.multiplier import Multiplier
 from moe_backends.kernels.grouped.resident_share import Shares
-from moe_backends.kernels.grouped.rows import Rows, inner_rows
-from moe_backends.kernels.grouped.stages import MMA_THREADS, MMA_WARPGROUPS, Operands
+from moe_backends.kernels.grouped.rows import Rows, rows_for
+from moe_backends.kernels.grouped.stages import Operands
+from moe_backends.kernels.grouped.step import Share, add_step
 from moe_backends.kernels.launch import Kernel
 from moe_backends.kernels.memory import (
     commit_copies,
@@ -42,15 +43,17 @@ from moe_backends.kernels.memory import (
     piece_of_row,
     shared_base,
     store,
+    store_last_use,
     swizzled,
     wait_for_copies,
 )
 from moe_backends.kernels.pipeline import Barrier, RingCursor, publish_barriers
-from moe_backends.kernels.plan import STEP_BYTES, GroupedPlan, ResidentGemm
+from moe_backends.kernels.plan import GroupedPlan, ResidentGemm
+from moe_backends.kernels.projection import LINE_BYTES
+from moe_backends.kernels.scales import Scales
 from moe_backends.kernels.threads import (
     from_lane,
     lane_index,
-    one_lane,
     start_next_kernel,
     sync_block,
     sync_team,
@@ -60,10 +63,11 @@ from moe_backends.kernels.threads import (
     wait_for_inputs,
     warp_index,
 )
-from moe_backends.kernels.weights import prefetch_tensor_map
+from moe_backends.kernels.weights import Place, prefetch_tensor_map
 
-_MMA_WARPS = MMA_THREADS // WARP
-_FIRST_COMBINER = MMA_THREADS + 3 * WARP
+_MMA_THREADS = ResidentGemm.tile.mma_threads
+_MMA_WARPS = _MMA_THREADS // WARP
+_FIRST_COMBINER = _MMA_THREADS + 3 * WARP
 """One warp fetches weights, and two spare the MMA warps the latency of the ring's counters."""
 _COMBINERS = 8 * WARP
 _UNITS = 8
@@ -84,14 +88,15 @@ class ResidentDown(Kernel[GroupedPlan]):
     def grid(self, args: Arguments) -> tuple[Value, Value]:
         return args.multiprocessors, 1
 
-    def tensor_map(self, args: Arguments) -> Any:
-        return self.weights.tensor_map(args)
+    def tensor_maps(self, args: Arguments) -> list[Any]:
+        return [self.weights.tensor_map(args)]
 
-    def run(self, args: Arguments, tensor_map: Any) -> None:
+    def run(self, args: Arguments, *tensor_maps: Any) -> None:
+        (tensor_map,) = tensor_maps
         gemm, shared, thread = self.gemm, uniform(shared_base()), thread_index()
-        scale_lanes = WARP * gemm.projection.scaled
+        scale_lanes = WARP * gemm.projection.has_scales
         for name, count, arrivals in (
-            ("full", gemm.stages, 1 + scale_lanes),
+            ("full", gemm.stages, gemm.projection.steps + scale_lanes),
             ("empty", gemm.stages, _MMA_WARPS),
             ("writable", gemm.most_bands, 1),
             ("written", gemm.most_bands, _MMA_WARPS),
@@ -148,9 +153,9 @@ class _Block:
     def _operands(self, slot: Value, step: int, place: Value) -> Operands:
         gemm, index = self.gemm, slot * self.projection.steps + step
         return Operands(
-            weights=self._shared("weights") + index * gemm.columns * STEP_BYTES,
-            tokens=self._shared("rows") + (step * gemm.rows + place) * STEP_BYTES,
-            weight_scales=self._shared("weight_scales") + index * 32,
+            weights=self._shared("weights") + index * gemm.columns * LINE_BYTES,
+            tokens=self._shared("rows") + (step * gemm.rows + place) * LINE_BYTES,
+            weight_scales=self._shared("weight_scales") + index * gemm.scale_bytes,
             token_scales=self._shared("token_scales") + (step * gemm.rows + place) * 4,
         )
 
@@ -160,29 +165,29 @@ class _Block:
         shares, thread = self.shares, thread_index()
         with loop(self.rank, shares.count, self.ranks) as share:
             with when((band == 0) | (shares.count > self.ranks)):
-                sync_team(_SHARE_BARRIER, MMA_THREADS + WARP)
+                sync_team(_SHARE_BARRIER, _MMA_THREADS + WARP)
                 if loads:
                     shares.clear(thread == 0)
-                    sync_team(_MMA_BARRIER, MMA_THREADS)
-                    shares.list_segments(share, thread, MMA_THREADS)
-                sync_team(_SHARE_BARRIER, MMA_THREADS + WARP)
+                    sync_team(_MMA_BARRIER, _MMA_THREADS)
+                    shares.list_segments(share, thread, _MMA_THREADS)
+                sync_team(_SHARE_BARRIER, _MMA_THREADS + WARP)
                 if loads:
                     self._load_rows()
             yield
 
     def _load_rows(self) -> None:
-        source, thread = inner_rows(self.kernel, self.args), thread_index()
+        source, thread = rows_for(self.projection, self.kernel, self.args), thread_index()
         first, unit = split(thread, _UNITS)
         steps = [self._operands(0, step, 0) for step in range(self.projection.steps)]
         with self.shares.each_segment() as segment:
-            with loop(first, segment.rows, MMA_THREADS // _UNITS) as row:
+            with loop(first, segment.rows, _MMA_THREADS // _UNITS) as row:
                 start = source.address(segment.first_row + row, 0)
                 for step, operands in enumerate(steps):
-                    offset = step * STEP_BYTES + 16 * unit
-                    piece, real = piece_of_row(start, offset, source.pitch, STEP_BYTES)
+                    offset = step * LINE_BYTES + 16 * unit
+                    piece, real = piece_of_row(start, offset, source.pitch, LINE_BYTES)
                     target = operands.tokens + swizzled(segment.place + row, unit)
                     copy_async(target, piece, 16, True, real)
-            with loop(thread, segment.rows, MMA_THREADS) as row:
+            with loop(thread, segment.rows, _MMA_THREADS) as row:
                 at, place = segment.first_row + row, 4 * (segment.place + row)
                 slot = element(self.kernel.scratch(self.args, "slot_of_row"), at, 4)
                 copy_async(self._shared("slots") + place, slot, 4, True)
@@ -192,7 +197,7 @@ class _Block:
         commit_copies()
         wait_for_copies()
         asm("fence.proxy.async.shared::cta;")
-        sync_team(_MMA_BARRIER, MMA_THREADS)
+        sync_team(_MMA_BARRIER, _MMA_THREADS)
 
     def _fetch_weights(self, tensor_map: Any) -> None:
         weights, cursor = self.kernel.weights, RingCursor(self.gemm.stages)
@@ -201,17 +206,12 @@ class _Block:
             with loop(first, first + count) as tile, self.shares.each_segment() as segment:
                 full = Barrier(self._shared("full"), cursor.slot)
                 Barrier(self._shared("empty"), cursor.slot).wait(cursor.phase ^ 1)
-                steps = [self._operands(cursor.slot, s, 0) for s in range(self.projection.steps)]
-                with one_lane():
-                    full.arrive_and_expect(len(steps) * weights.bytes)
-                    for step, operands in enumerate(steps):
-                        weights.fetch(
-                            tensor_map, operands.weights, full, segment.expert, tile, step
-                        )
-                if self.projection.scaled:
-                    for step, operands in enumerate(steps):
-                        at = segment.expert, tile, step
-                        weights.fetch_scales(self.args, operands.weight_scales, *at)
+                for step in range(self.projection.steps):
+                    operands = self._operands(cursor.slot, step, 0)
+                    place = Place(segment.expert, tile, step)
+                    weights.fetch(self.args, tensor_map, operands.weights, full, place)
+                    Scales(weights, operands.weight_scales).fetch(self.args, place)
+                if self.projection.has_scales:
                     full.arrive_after_copies()
                 cursor.advance()
         commit_copies()
@@ -220,9 +220,9 @@ class _Block:
     def _multiply(self, warp: Value) -> None:
         """The warpgroups take a segment's rows in turns, 64 at a time."""
         warpgroup, place = split(warp, 4)
-        fragments = Fragments(self.projection, self.gemm.tile, place)
-        multiplier = Multiplier(self.kernel.weights, fragments)
-        epilogue = DirectEpilogue(self.kernel.weights, fragments)
+        fragments = Fragments(self.kernel.weights, MMA_ROWS, False, place)
+        multiplier = Multiplier(fragments, self.gemm.rows)
+        epilogue = DirectEpilogue(fragments)
         cursor, turn = RingCursor(self.gemm.stages), Variable(warpgroup)
         with loop(0, self.ring.bands) as band:
             lap, ring_place = self.ring.locate(band)
@@ -233,14 +233,15 @@ class _Block:
                 self.shares.each_segment() as segment,
             ):
                 Barrier(self._shared("full"), cursor.slot).wait(cursor.phase)
-                with loop(turn.value * MMA_ROWS, segment.rows, MMA_WARPGROUPS * MMA_ROWS) as row:
+                with loop(turn.value * MMA_ROWS, segment.rows, 2 * MMA_ROWS) as row:
                     slots = self._shared("slots") + 4 * (segment.place + row)
                     rows = [load_int(slots + 4 * t) for t in epilogue.tokens]
                     multiplier.clear()
+                    share = Share(multiplier, MMA_ROWS)
                     for step in range(self.projection.steps):
                         operands = self._operands(cursor.slot, step, segment.place + row)
-                        multiplier.add(operands, step, MMA_ROWS)
-                    multiplier.finish(MMA_ROWS)
+                        add_step([share], operands, step)
+                    share.finish(operands)
                     real = [row + token < segment.rows for token in epilogue.tokens]
                     epilogue.run(self.ring.plane(band, index), rows, real, 0)
                 turn.value = (turn.value + parts(segment.rows, MMA_ROWS)) & 1
@@ -290,7 +291,7 @@ class _Block:
                     row, weight = (from_lane(value, lane) for value in routes[j // _UNITS])
                     terms.append((weight, [select(row >= 0, word, 0) for word in words]))
                 target = out.address(token, (first + index) * self.gemm.columns + 8 * unit)
-                store(target, *weighted_sum(terms, self.kernel.config.dtype), only_if=real)
+                store_last_use(target, weighted_sum(terms, self.kernel.config.dtype), real)
             sync_team(_COMBINE_BARRIER, threads)
             with when(thread == WARP):
                 self.ring.signal(band, reads=True)

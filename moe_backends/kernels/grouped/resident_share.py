@@ -52,7 +52,7 @@ class Shares:
         rows, experts = map(uniform, load_words(table, 8))
         self.count = blocks * larger(parts(rows, blocks * gemm.rows), 1)
         # A row of outputs is 128 bytes. Where room is short, balance gives way.
-        ideal = gemm.projection.depth * gemm.projection.weight_size // 2
+        ideal = gemm.projection.row_bytes // 2
         room = split(self.count * gemm.rows - rows, larger(experts, 1))[0]
         self._gap = smaller(room, ideal) & -_ALIGNMENT
         self._length = parts(rows + experts * self._gap, self.count * _ALIGNMENT) * _ALIGNMENT

@@ -1,18 +1,33 @@
-"""The launch that turns logits into ids and weights, where the caller brings none."""
+"""The launch that turns logits into ids and weights, for more tokens than the sort routes."""
 
 from typing import Any
 
 from cutlass import cute
 
 from moe_backends.kernels.arguments import Arguments
-from moe_backends.kernels.dsl import WARP, Value, element, parts, when
+from moe_backends.kernels.dsl import WARP, Value, element, parts, select, when
 from moe_backends.kernels.launch import Kernel
 from moe_backends.kernels.memory import shared_base, store
-from moe_backends.kernels.plan import GroupedPlan
+from moe_backends.kernels.plan import DECODE_TOKENS, GroupedPlan
 from moe_backends.kernels.routing import Router, has_logits
 from moe_backends.kernels.threads import lane_index, start_next_kernel, wait_for_inputs, warp_index
 
 _WARPS = 4
+
+
+def route_to_scratch(kernel: Kernel, args: Arguments, token: Value, shared: Value) -> Value:
+    """A warp routes one token. Lanes below top_k return their expert, and the others -1."""
+    lane, top_k = lane_index(), kernel.config.top_k
+    routes = Router(kernel.config).route(args, token, shared)
+    for name, value in zip(("ids", "route_weights"), routes, strict=True):
+        target = element(kernel.scratch(args, name), token * top_k + lane, 4)
+        store(target, value, only_if=lane < top_k)
+    return select(lane < top_k, routes[0], -1)
+
+
+def route_weights(kernel: Kernel, args: Arguments) -> Value:
+    """The address of the slots' weights, whoever routed."""
+    return select(has_logits(args), kernel.scratch(args, "route_weights"), args.route_weights)
 
 
 class Route(Kernel[GroupedPlan]):
@@ -21,23 +36,20 @@ class Route(Kernel[GroupedPlan]):
 
     def __init__(self, plan: GroupedPlan) -> None:
         super().__init__(plan)
-        self.router = Router(plan.config)
-        self.shared_bytes = _WARPS * self.router.shared.fixed
+        self._router_bytes = Router(plan.config).shared.fixed
+        self.shared_bytes = _WARPS * self._router_bytes
 
     def launch(self, args: Arguments, stream: Any) -> None:
-        with when(has_logits(args)):
+        with when(has_logits(args) & (args.tokens > DECODE_TOKENS)):
             super().launch(args, stream)
 
     def grid(self, args: Arguments) -> tuple[Value, Value]:
         return parts(args.tokens, _WARPS), 1
 
-    def run(self, args: Arguments, tensor_map: Any) -> None:
-        warp, lane, top_k = warp_index(), lane_index(), self.config.top_k
+    def run(self, args: Arguments, *tensor_maps: Any) -> None:
+        warp = warp_index()
         token = cute.arch.block_idx()[0] * _WARPS + warp
         wait_for_inputs()
         start_next_kernel()
         with when(token < args.tokens):
-            routes = self.router.route(args, token, shared_base() + warp * self.router.shared.fixed)
-            for name, value in zip(("ids", "route_weights"), routes, strict=True):
-                target = element(self.scratch(args, name), token * top_k + lane, 4)
-                store(target, value, only_if=lane < top_k)
+            route_to_scratch(self, args, token, shared_base() + warp * self._router_bytes)

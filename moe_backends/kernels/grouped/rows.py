@@ -1,11 +1,17 @@
 """The matrices of activations in global memory."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from moe_backends.kernels.arguments import Arguments
 from moe_backends.kernels.dsl import Value, element, parts, split
 from moe_backends.kernels.launch import Kernel
-from moe_backends.kernels.plan import ACTIVATION_GROUP, GroupedPlan
+from moe_backends.kernels.memory import store
+from moe_backends.kernels.nibbles import interleaved
+from moe_backends.kernels.numeric import unpack
+from moe_backends.kernels.plan import GroupedPlan
+from moe_backends.kernels.projection import ACTIVATION_GROUP, Projection
+from moe_backends.kernels.quantize import Piece, store_quantized
 
 
 class Rows(NamedTuple):
@@ -14,6 +20,7 @@ class Rows(NamedTuple):
     size: int = 2
     """Of one value: 1 for FP8, which has scales."""
     scales: Value = None
+    interleaves: bool = False
 
     @property
     def pitch(self) -> int:
@@ -26,17 +33,24 @@ class Rows(NamedTuple):
         first = element(self.scales, split(column, ACTIVATION_GROUP)[0], 4)
         return element(first, row, 4 * parts(self.columns, ACTIVATION_GROUP))
 
+    def store(
+        self, row: Value, column: Value, words: Sequence[Value], dtype: str, real: Value
+    ) -> None:
+        """Eight 16-bit values. Neighbouring lanes hold the next ones, and all call this."""
+        target = self.address(row, column)
+        if self.size == 1:
+            piece = Piece(unpack(words, dtype), target, real)
+            store_quantized([piece], self.scale_address(row, column))
+        else:
+            store(target, *(interleaved(words) if self.interleaves else words), only_if=real)
 
-def input_rows(kernel: Kernel[GroupedPlan], args: Arguments) -> Rows:
-    """What the up projection reads, a row for each token."""
-    if not kernel.plan.fp8_activations:
-        return Rows(args.x, kernel.config.hidden_size)
-    values, scales = (kernel.scratch(args, name) for name in ("quantized", "quantized_scales"))
-    return Rows(values, kernel.config.hidden_size, 1, scales)
 
-
-def inner_rows(kernel: Kernel[GroupedPlan], args: Arguments) -> Rows:
-    """What lies between the two projections, in sorted order."""
-    values, scales = (kernel.scratch(args, name) for name in ("inner", "inner_scales"))
-    size = 1 if kernel.plan.fp8_activations else 2
-    return Rows(values, kernel.config.intermediate_size, size, scales)
+def rows_for(projection: Projection, kernel: Kernel[GroupedPlan], args: Arguments) -> Rows:
+    """What a projection reads: a row for each token or, for the second, for each sorted slot."""
+    plan, name = kernel.plan, "converted" if projection.is_up else "inner"
+    if projection.is_up and not plan.converts_input:
+        return Rows(args.x, projection.depth)
+    values = kernel.scratch(args, plan.input_buffer if projection.is_up else name)
+    scales = kernel.scratch(args, f"{name}_scales")
+    size = 1 if plan.fp8_activations else 2
+    return Rows(values, plan.stored_columns(projection), size, scales, plan.interleaves)

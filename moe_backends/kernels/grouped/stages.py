@@ -5,21 +5,29 @@ from dataclasses import dataclass
 from moe_backends.kernels.dsl import WARP, Value
 from moe_backends.kernels.pipeline import Barrier
 from moe_backends.kernels.plan import GroupedGemm
+from moe_backends.kernels.projection import LINE_BYTES
 
-WARPGROUP = 4 * WARP
-MMA_WARPGROUPS = 2
-MMA_THREADS = MMA_WARPGROUPS * WARPGROUP
 GATHER_THREADS = 3 * WARP
 
 
 @dataclass
 class Operands:
-    """Where one step lies in shared memory. The tokens come in slabs 128 bytes wide."""
+    """Where one step lies in shared memory. The tokens come in slabs one line wide."""
 
     weights: Value
     tokens: Value
     weight_scales: Value
     token_scales: Value
+    route_weights: Value = 0
+
+    def from_token(self, first: Value) -> "Operands":
+        return Operands(
+            self.weights,
+            self.tokens + first * LINE_BYTES,
+            self.weight_scales,
+            self.token_scales + 4 * first,
+            self.route_weights + 4 * first,
+        )
 
 
 class Stage(Operands):
@@ -27,15 +35,17 @@ class Stage(Operands):
 
     def __init__(self, gemm: GroupedGemm, shared: Value, slot: Value) -> None:
         self._gemm = gemm
-        offset = gemm.shared.offset
+        offset, scales = gemm.shared.offset, gemm.stage_scales
         self.weights = shared + slot * gemm.stage_bytes
         self.tokens = self.weights + gemm.weight_bytes
-        self.weight_scales = shared + offset("weight_scales") + slot * 128
-        self.token_scales = shared + offset("token_scales") + slot * (4 * gemm.tile.tokens)
+        self.weight_scales = shared + offset("scales") + slot * scales.fixed
+        self.token_scales = self.weight_scales + scales.offset("tokens")
+        self.route_weights = self.weight_scales + scales.offset("routes")
         self.full = Barrier(shared + offset("full"), slot)
         self.empty = Barrier(shared + offset("empty"), slot)
 
     def initialize(self, only_if: Value) -> None:
-        scale_lanes = WARP * self._gemm.projection.scaled
+        scale_lanes = WARP * self._gemm.projection.has_scales
         self.full.initialize(1 + scale_lanes + GATHER_THREADS, only_if)
-        self.empty.initialize(MMA_THREADS // WARP, only_if)
+        tile = self._gemm.tile
+        self.empty.initialize(tile.mma_threads // WARP * tile.cluster, only_if)

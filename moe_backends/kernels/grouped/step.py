@@ -1,0 +1,100 @@
+"""Adds one step to a tile's sums. Where scales change along the depth, it goes part by part.
+
+A part is summed on its own, then scaled and added in float32.
+"""
+
+from collections.abc import Sequence
+from itertools import product
+
+from moe_backends.kernels.dsl import Registers, Value, either
+from moe_backends.kernels.grouped.factors import part_factors
+from moe_backends.kernels.grouped.multiplier import Multiplier
+from moe_backends.kernels.grouped.stages import Operands
+from moe_backends.kernels.mma import begin_mmas, commit_mmas, pin, wait_for_mmas
+from moe_backends.kernels.numeric import fma
+from moe_backends.kernels.scales import Scales
+from moe_backends.kernels.threads import sync_warp
+
+_EARLY_CORES = 12
+"""With weights as operand A, those whose factors the registers have room for beside the MMAs."""
+
+
+class Share:
+    """Some of a tile's tokens, and who multiplies them, for one or more steps in a row."""
+
+    def __init__(self, multiplier: Multiplier, tokens: int, first_token: int = 0) -> None:
+        self.multiplier, self.fragments = multiplier, multiplier.fragments
+        self.tokens, self.first_token = tokens, first_token
+        self._partial: Registers | None = None
+
+    def finish(self, last: Operands) -> None:
+        self.multiplier.finish(last.from_token(self.first_token), self.tokens)
+
+    def start(self, stage: Operands, mmas: range, operands: Sequence[Value]) -> None:
+        # If the compiler knows that a part's first MMA overwrites the partial sums, it may overlap
+        # two parts. On FP8 tensor cores those would spill, so it is not told.
+        hidden = self._partial is not None and self.fragments.projection.fp8_activations
+        self._partial = self._partial or Registers(self.fragments.mma_width(self.tokens) // 2)
+        stage, keeps = stage.from_token(self.first_token), hidden and stage.weights < 0
+        for mma, weights in zip(mmas, operands, strict=True):
+            add = mma > mmas[0] or keeps
+            self.multiplier.start(self._partial, weights, stage, mma, self.tokens, add)
+
+    def load_factors(self, stage: Operands, part: int, block: int) -> None:
+        """With weights as operand B they are so few that the first block loads them for all."""
+        fragments, stage = self.fragments, stage.from_token(self.first_token)
+        if fragments.weights_are_a:
+            early = list(fragments.cores(block, self.tokens))[:_EARLY_CORES]
+        elif block == 0:
+            early = [c for at in range(fragments.blocks) for c in fragments.cores(at, self.tokens)]
+        else:
+            return
+        self._factors = part_factors(fragments, stage, part)
+        for core in early:
+            self._factors(core)
+
+    def add_partial(self, block: int) -> None:
+        assert self._partial is not None
+        values, sums = pin(self._partial.read()), self.fragments.sums[block]
+        self._partial.write(values)
+        for core in self.fragments.cores(block, self.tokens):
+            for at, factor in enumerate(self._factors(core), core.register):
+                sums[at] = fma(values[at], factor, sums[at])
+
+    def anew(self) -> "Share":
+        return Share(self.multiplier, self.tokens, self.first_token)
+
+
+def add_step(shares: Sequence[Share], stage: Operands, step: Value) -> None:
+    weights = shares[0].fragments.weights
+    projection = weights.projection
+    if not projection.summed_in_parts:
+        for share in shares:
+            share.multiplier.accumulate(stage.from_token(share.first_token), step, share.tokens)
+    elif projection.parts_per_step == 1 or projection.decoded:
+        _add_in_parts(shares, stage, projection.parts_per_step)
+    else:
+        # Small blocks mostly come from a shard of larger ones, and repeat their scales.
+        whole, apart = either(Scales(weights, stage.weight_scales).parts_are_alike())
+        for arm, parts in (whole, 1), (apart, projection.parts_per_step):
+            with arm:
+                _add_in_parts([share.anew() for share in shares], stage, parts)
+
+
+def _add_in_parts(shares: Sequence[Share], stage: Operands, parts: int) -> None:
+    """The shares' MMAs for one part have one wait."""
+    count = shares[0].multiplier.mmas_per_step // parts
+    for part, block in product(range(parts), range(shares[0].fragments.blocks)):
+        mmas = range(part * count, (part + 1) * count)
+        operands = [list(share.multiplier.operands(stage, 0, block, mmas)) for share in shares]
+        begin_mmas()
+        for share, weights in zip(shares, operands, strict=True):
+            share.start(stage, mmas, weights)
+        commit_mmas()
+        # Or the assembler puts the factors between the MMAs, which then wait for their loads.
+        sync_warp()
+        for share in shares:
+            share.load_factors(stage, part, block)
+        wait_for_mmas()
+        for share in shares:
+            share.add_partial(block)
