@@ -111,7 +111,9 @@ def on(*shapes, targets=TARGETS, worker=""):
     for shape in shapes:
         for target in targets:
             name = "-".join([shape, *target])
-            marks = [pytest.mark.xdist_group(name + worker)]
+            # All of the largest weights at once would not fit one GPU.
+            group = f"{shape}-{len(params) % 4}" if shape == "vast_weights" else name + worker
+            marks = [pytest.mark.xdist_group(group)]
             marks += [pytest.mark.gpu] if target.device == "cuda" else []
             params.append(pytest.param((shape, target), id=name, marks=marks))
     return pytest.mark.parametrize("shape_and_target", params)
