@@ -29,8 +29,8 @@ _SMALL_ROWS = 16
 """Up to this many rows an expert, memory alone sets the pace."""
 _ROW_LIMITS = (96, 180, 280)
 """Where the best tile can change: an expert's rows outgrow one tile, or two."""
-_JOB_BYTES = 1024
-"""Of depth in a job, at least, so that claiming one costs little."""
+_JOB_BYTES = {"A": 1024, "B": 512}
+"""Of depth in a job, at least, so that claiming one costs little. By the weights' operand."""
 _NARROW_BYTES = 384
 """The deepest down projection whose rows stay in shared memory."""
 _WHOLE_ROW_TOKENS = 4096
@@ -90,7 +90,8 @@ def _chained(up: GroupedGemm, down: GroupedGemm | ResidentGemm) -> GroupedPlan:
 
 
 def _gemm(projection: Projection, tile: Tile) -> GroupedGemm:
-    sweep = 1 if projection.is_up else max(_JOB_BYTES // projection.row_bytes, 1)
+    job_bytes = _JOB_BYTES[tile.weights_operand]
+    sweep = 1 if projection.is_up else max(job_bytes // projection.row_bytes, 1)
     warpgroups: Literal[2, 4] = 4 if projection.bits == 4 else 2
     return GroupedGemm(projection, replace(tile, sweep=sweep, warpgroups=warpgroups))
 

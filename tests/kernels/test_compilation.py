@@ -9,7 +9,7 @@ from moe_backends import MoEConfig, available_backends
 from moe_backends.kernels.build import kernels
 from moe_backends.kernels.cache import compiled, entry_path
 from moe_backends.kernels.plan import SHARED_BYTES, DensePlan
-from tests.support.shapes import EVERY_KERNEL, INT4_OPTIONS, SHAPES, config_of
+from tests.support.shapes import EVERY_KERNEL, INT4_OPTIONS, SHAPES, Target, config_of
 
 TYPICAL = {"num_experts": 128, "top_k": 8, "hidden_size": 2048, "intermediate_size": 768}
 # Triton, which comes with torch, ships CUDA's binary tools.
@@ -72,3 +72,12 @@ def test_every_plan_fits_shared_memory(target):
             if not isinstance(plan, DensePlan):
                 assert min(plan.up.stages, plan.down.stages) >= 3, plan
             assert max(kernel.shared_bytes for kernel in every_kernel(plan)) <= SHARED_BYTES, plan
+
+
+@pytest.mark.parametrize("quant", ["fp8_block", "fp8_channel"])
+def test_partial_sums_are_used_before_the_next_mmas_overwrite_them(quant, tmp_path):
+    """In a projection of one step, the assembler can take two blocks' products for the same."""
+    target = Target("deepgemm", quant)
+    plan = next(p for p in plans(target, config_of("narrow", target)) if p.down.tile.tokens == 128)
+    for after_a_wait in inspect(plan, tmp_path, "nvdisasm", "-c").split("WARPGROUP.DEPBAR")[1:]:
+        assert "FFMA" in after_a_wait.partition("QGMMA")[0]

@@ -45,7 +45,9 @@ class Share:
         fragments, stage = self.fragments, stage.from_token(self.first_token)
         if fragments.weights_are_a:
             early = list(fragments.cores(block, self.tokens))[:_EARLY_CORES]
-        elif block == 0:
+        elif block == 0 or not fragments.projection.block_scaled:
+            # Blocks with equal factors load them again. With the very same factor, and sums of
+            # zero, the assembler merges their products although MMAs ran in between.
             early = [c for at in range(fragments.blocks) for c in fragments.cores(at, self.tokens)]
         else:
             return
