@@ -66,6 +66,7 @@ def _take_over(layer: RoutedExperts, request: str, build: Build) -> ServedMethod
     if resolution.fallback_message:
         warn_once(resolution.fallback_message)
 
+    _check_load_format(layer)
     method.experts_cls = Experts
     names = {ours: stored.name for ours, stored in method.parameters_of(config).items()}
     method.served = ServedLayer(layer, names, config, resolution, sm)
@@ -90,6 +91,16 @@ def _check_deployment(layer: RoutedExperts) -> None:
     for feature, in_use in unsupported.items():
         if in_use:
             raise UnsupportedError(f"{feature} is not implemented")
+
+
+def _check_load_format(layer: RoutedExperts) -> None:
+    """An error and no fallback, since vLLM's kernels would misread a state that we saved."""
+    load_format = str(get_current_vllm_config().load_config.load_format)
+    if "sharded" in load_format and is_interleaved(layer.moe_config):
+        raise ValueError(
+            f"a {load_format} checkpoint does not say whether the gate and up rows of "
+            f"{layer.layer_name} still alternate: load the original checkpoint"
+        )
 
 
 def _build_without_kernel(build: Build) -> ServedMethod:

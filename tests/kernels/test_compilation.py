@@ -1,5 +1,6 @@
 """The kernels compile for SM 90 without a GPU, into the code that their speed rests on."""
 
+import re
 import subprocess
 from importlib.resources import files
 
@@ -45,9 +46,8 @@ def test_typical_kernels_keep_the_tensor_cores_fed(target, tmp_path):
             mmas = code.count("QGMMA" if plan.fp8_activations else "HGMMA")
             # The assembler waits after every MMA where it cannot keep them asynchronous.
             assert mmas >= 2 * code.count("WARPGROUP.DEPBAR") > 0
-            for kernel in code.split(".section"):
-                mainloops = kernel.partition("GMMA")[2].rpartition("GMMA")[0]
-                assert "LDL" not in mainloops and "STL" not in mainloops, plan
+            for step in re.findall(r"GMMA.*?SYNCS\.ARRIVE", code, re.DOTALL):
+                assert "LDL" not in step and "STL" not in step, plan
 
 
 @every_target

@@ -7,7 +7,7 @@ from vllm.model_executor.layers import activation as theirs
 
 from moe_backends.formats import get_format, relative_error
 from tests.vllm_plugin.checkpoints import BF16_FAMILY, FAMILIES, SIZES, Checkpoint
-from tests.vllm_plugin.engine import batch, top_k_then_sigmoid
+from tests.vllm_plugin.engine import batch, engine_config, top_k_then_sigmoid
 
 UNGATED = {"activation": "relu2_no_mul", "ckpt_names": ("up_proj", "down_proj", None)}
 
@@ -72,3 +72,14 @@ def test_rows_that_alternate_take_their_scales_with_them(name):
 )
 def test_ungated(cuda_platform, name):
     assert_right(FAMILIES.get(name, BF16_FAMILY), UNGATED, RELU2)
+
+
+def test_a_sharded_state_is_refused_only_where_rows_alternate():
+    def build(**options):
+        vllm_config = engine_config("moeb_reference")
+        vllm_config.load_config.load_format = "sharded_state"
+        return BF16_FAMILY.build(vllm_config, **options)
+
+    assert build().is_ours
+    with pytest.raises(ValueError, match="load the original checkpoint"):
+        build(activation="swigluoai")
