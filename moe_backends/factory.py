@@ -45,6 +45,13 @@ class Resolution:
                 return backend
         raise OverrideError(f"{backend.name} takes at most {counts[-1]} tokens, not {tokens}")
 
+    def why_no_kernel(self, asked_for: type[Backend] | None) -> str | None:
+        """Why the last resort runs although nobody asked for it, or None if it does not."""
+        if all(each.PRIORITY != LAST_RESORT or each is asked_for for each, _ in self.spans):
+            return None
+        reasons = (f"{name}: {why}" for name, why in self.rejections.items())
+        return "; ".join(reasons) or "no backend takes large batches"
+
     def describe(self) -> str:
         """One line, such as "densegemm up to 8 tokens, cutlass up to 511, then deepgemm"."""
         parts = [f"{b.name} up to {counts[-1]}" for b, counts in self.spans if _ends(counts)]

@@ -3,8 +3,7 @@
 It only has to rank a few candidates. Routing is taken to be even.
 """
 
-from functools import cache
-from math import ceil, sqrt
+from math import sqrt
 from statistics import NormalDist, fmean
 
 from moe_backends.arch import Chip
@@ -80,7 +79,6 @@ def _weight_bytes(gemm: GroupedGemm | ResidentGemm) -> int:
     return rows * projection.row_bytes
 
 
-@cache
 def _row_counts(config: MoEConfig, tokens: int) -> list[int]:
     """Equally likely counts of an expert's rows."""
     chance = config.top_k / config.routed_experts
@@ -92,7 +90,7 @@ def _cut(gemm: GroupedGemm, rows: int) -> list[int]:
     """An expert's rows in the first tile of each cluster, shared out as the sort shares them."""
     tile = gemm.tile
     clusters = ceil_div(rows, tile.tokens * tile.cluster)
-    height = _narrowest(gemm, ceil(rows / (clusters * tile.cluster)))
+    height = _narrowest(gemm, ceil_div(rows, clusters * tile.cluster))
     return [min(rows - at * tile.cluster * height, height) for at in range(clusters)]
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import groupby, pairwise
 from math import prod
 from typing import Literal, TypeVar
@@ -21,7 +22,7 @@ from moe_backends.kernels.plan import (
     Tile,
 )
 from moe_backends.kernels.projection import Projection
-from moe_backends.settings import settings
+from moe_backends.settings import FastPath, settings
 
 G = TypeVar("G", bound=GroupedGemm | ResidentGemm)
 
@@ -50,12 +51,23 @@ def small_tile_tokens(config: MoEConfig) -> int:
 
 def grouped_plans(config: MoEConfig, chip: Chip, fp8_activations: bool) -> dict[int, Plan]:
     """By the most tokens that each serves, in rising order."""
+    return dict(_choose(config, chip, fp8_activations, settings().disable))
+
+
+# A model's layers are mostly alike, and a choice takes tens of milliseconds.
+@cache
+def _choose(
+    config: MoEConfig, chip: Chip, fp8_activations: bool, disabled: frozenset[FastPath]
+) -> dict[int, Plan]:
     up, down = (Projection(config, is_up, fp8_activations) for is_up in (True, False))
-    small = 0 if "small_tiles" in settings().disable else small_tile_tokens(config)
-    plans = {small: _chained(_small(up), _small(down))} if small else {}
+    small = 0 if "small_tiles" in disabled else small_tile_tokens(config)
+    chained = "chained_launch" not in disabled
+    plans = {small: GroupedPlan(_small(up), _small(down), chained)} if small else {}
     limits = {_tokens_for_rows(config, rows) for rows in _ROW_LIMITS}
     limits |= {DECODE_TOKENS, _WHOLE_ROW_TOKENS, UNLIMITED}
     resident, batches = _resident(down, chip)
+    if "resident_combine" in disabled:
+        batches = range(0)
     limits |= {batches.start - 1, batches[-1]} if batches else set()
 
     first: GroupedGemm | None = None
@@ -63,13 +75,13 @@ def grouped_plans(config: MoEConfig, chip: Chip, fp8_activations: bool) -> dict[
     for below, limit in pairwise([small, *sorted(at for at in limits if at > small)]):
         ups = _large(up)
         downs: list[GroupedGemm | ResidentGemm] = [*_large(down), *[resident] * (limit in batches)]
-        if limit <= DECODE_TOKENS:
+        if limit <= DECODE_TOKENS or "paired_blocks" in disabled:
             ups = [gemm for gemm in ups if gemm.tile.cluster == 1]
         # The last range has no end, but its largest batches are rare.
         ends = below + 1, limit if limit < UNLIMITED else 2 * below
         first = _cheapest(ups, first, ends, chip)
         second = _cheapest(downs, second, ends, chip)
-        plan = _chained(first, second) if limit <= DECODE_TOKENS else GroupedPlan(first, second)
+        plan = GroupedPlan(first, second, chained and limit <= DECODE_TOKENS)
         plans[limit] = _in_bands(plan) if limit > _WHOLE_ROW_TOKENS else plan
     return {max(run): plan for plan, run in groupby(plans, plans.__getitem__)}
 
@@ -83,10 +95,6 @@ def _cheapest(candidates: Sequence[G], last: G | None, ends: tuple[int, int], ch
         return mean * (_WORTH_A_PLAN if gemm == last else 1)
 
     return min(candidates, key=cost)
-
-
-def _chained(up: GroupedGemm, down: GroupedGemm | ResidentGemm) -> GroupedPlan:
-    return GroupedPlan(up, down, chained="chained_launch" not in settings().disable)
 
 
 def _gemm(projection: Projection, tile: Tile) -> GroupedGemm:
@@ -118,7 +126,7 @@ def _large(projection: Projection) -> list[GroupedGemm]:
         tiles = [Tile(256, (32, 64, 96, 128))]
     else:
         tiles = [Tile(256, (128,), "B")]
-        if projection.is_up and "paired_blocks" not in settings().disable:
+        if projection.is_up:
             # The factors of small scale blocks leave no registers for an overflow.
             widths = (128, 144) if projection.parts_per_step == 1 else (128,)
             tiles += [Tile(256, widths, "B", read_once=True, cluster=2)]
@@ -133,7 +141,6 @@ def _resident(down: Projection, chip: Chip) -> tuple[ResidentGemm, range]:
         or down.row_bytes > _NARROW_BYTES
         or down.columns % ResidentGemm.columns
         or config.num_global_experts is not None
-        or "resident_combine" in settings().disable
     ):
         return ResidentGemm(down, 0), range(0)
     gemm = next(g for rows in range(1024, 0, -8) if (g := ResidentGemm(down, rows)).stages >= 4)

@@ -5,13 +5,12 @@ import shlex
 from dataclasses import dataclass
 from typing import Self
 
-from moe_backends.backends.base import LAST_RESORT
 from moe_backends.cli.subject import Subject
 from moe_backends.config import MoEConfig, Routing
-from moe_backends.factory import Resolution, resolve
+from moe_backends.factory import resolve
 from moe_backends.models.families import GPT_OSS_EXPERTS
 from moe_backends.models.files import ModelFiles
-from moe_backends.registry import AUTO
+from moe_backends.registry import AUTO, find_backend
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,7 @@ class Serving:
     @classmethod
     def foretell(cls, subject: Subject, backend: str, sm: int) -> Self:
         resolution = resolve(_from_ids(subject.config), backend, sm)
-        if reason := _obstacle(subject) or why_no_kernel(resolution, backend):
+        if reason := _obstacle(subject) or resolution.why_no_kernel(find_backend(backend)):
             return cls(_command(subject, None), None, reason)
         granted = AUTO if backend in resolution.rejections else backend
         return cls(_command(subject, granted), resolution.describe(), None)
@@ -39,14 +38,6 @@ def served_forms(config: MoEConfig) -> list[MoEConfig]:
     unscaled = config.routing.model_copy(update={"scale": 1.0})
     forms = config, config.model_copy(update={"routing": unscaled}), _from_ids(config)
     return list(dict.fromkeys(forms))
-
-
-def why_no_kernel(resolution: Resolution, backend: str) -> str | None:
-    """Why the last resort runs although nobody asked for it, or None if it does not."""
-    if all(each.PRIORITY != LAST_RESORT or each.name == backend for each, _ in resolution.spans):
-        return None
-    reasons = (f"{name}: {why}" for name, why in resolution.rejections.items())
-    return "; ".join(reasons) or "no backend takes large batches"
 
 
 def _from_ids(config: MoEConfig) -> MoEConfig:

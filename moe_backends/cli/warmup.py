@@ -35,8 +35,9 @@ def warmup(
         subject = Subject.parse(model, tp, ep)
 
         from moe_backends.cli import report, workload
-        from moe_backends.cli.serving import Serving, served_forms, why_no_kernel
+        from moe_backends.cli.serving import Serving, served_forms
         from moe_backends.factory import resolve
+        from moe_backends.registry import find_backend
         from moe_backends.runner import Runner
         from moe_backends.settings import settings
 
@@ -44,7 +45,7 @@ def warmup(
         runners = []
         for config in (form for share in subject.shares for form in served_forms(share)):
             resolution = resolve(config, backend, sm)
-            if not (reason := why_no_kernel(resolution, backend)):
+            if not (reason := resolution.why_no_kernel(find_backend(backend))):
                 runners.append(Runner(config, resolution, sm))
         if not runners:
             raise CommandError(f"there is no kernel for this layer on {sm_name(sm)} ({reason})")

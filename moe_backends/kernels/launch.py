@@ -65,7 +65,7 @@ class Kernel(ABC, Generic[P]):
             smem=self.shared_bytes,
             min_blocks_per_mp=self.blocks_per_sm,
             # An SM must drain to change its split of L1 and shared memory, so all ask for one.
-            preferred_smem_carveout=None if getattr(self.plan, "warps", 0) == 4 else 100,
+            preferred_smem_carveout=100,
             use_pdl=self.plan.dependent_launch,
             stream=stream,
         )

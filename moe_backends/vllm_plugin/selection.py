@@ -11,7 +11,6 @@ from vllm.model_executor.layers.quantization.online.requantization import (
 )
 
 from moe_backends.arch import device_sm, pick_device
-from moe_backends.backends.base import LAST_RESORT
 from moe_backends.config import MoEConfig
 from moe_backends.errors import OverrideError, UnsupportedError
 from moe_backends.factory import current_override, resolve, select
@@ -60,9 +59,8 @@ def _take_over(layer: RoutedExperts, request: str, build: Build) -> ServedMethod
     resolution = (select if override else resolve)(config, request, sm)
 
     asked_for = find_backend(request) or find_backend(override or AUTO)
-    if any(b.PRIORITY == LAST_RESORT and b is not asked_for for b, _ in resolution.spans):
-        reasons = (f"{name}: {why}" for name, why in resolution.rejections.items())
-        raise UnsupportedError("; ".join(reasons) or "no backend takes large batches")
+    if reason := resolution.why_no_kernel(asked_for):
+        raise UnsupportedError(reason)
     if resolution.fallback_message:
         warn_once(resolution.fallback_message)
 
