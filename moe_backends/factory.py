@@ -103,8 +103,9 @@ def select(config: MoEConfig, backend: str, sm: int | None, strict: bool = False
     if message := resolution.fallback_message:
         if override:
             raise OverrideError(f"{message}, which the override {override!r} forbids")
-        if strict:
-            raise UnsupportedError(f"{message}, which strict=True forbids")
+        if strict or settings().strict:
+            source = "strict=True" if strict else "MOEB_STRICT"
+            raise UnsupportedError(f"{message}, which {source} forbids")
         warnings.warn(message, FallbackWarning, stacklevel=3)
     if overridden and find_backend(request):
         return replace(resolution, spans=resolution.spans[:1])

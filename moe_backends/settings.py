@@ -34,6 +34,8 @@ class Settings(BaseSettings):
     """Where compiled kernels are kept."""
     disable: Annotated[frozenset[FastPath], NoDecode, BeforeValidator(_split)] = frozenset()
     """Fast paths to switch off, separated by commas."""
+    strict: bool = False
+    """Whether every fallback is an error."""
 
 
 @cache
