@@ -17,6 +17,7 @@ from vllm.model_executor.layers.fused_moe.modular_kernel import (
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
 
 from moe_backends.vllm_plugin.activation import ACTIVATIONS
+from moe_backends.vllm_plugin.dispatch import dequantize, most_rows
 from moe_backends.vllm_plugin.served import ServedLayer
 
 
@@ -32,7 +33,7 @@ class Experts(FusedMoEExpertsModular):
 
     @staticmethod
     def activation_format() -> FusedMoEActivationFormat:
-        return FusedMoEActivationFormat.Standard
+        return FusedMoEActivationFormat.PaddedStandard
 
     @staticmethod
     def _supports_current_device() -> bool:
@@ -56,11 +57,8 @@ class Experts(FusedMoEExpertsModular):
 
     @staticmethod
     def _supports_parallel_config(moe_parallel_config: FusedMoEParallelConfig) -> bool:
-        return (
-            not moe_parallel_config.use_all2all_kernels
-            or moe_parallel_config.use_ag_rs_all2all_kernels
-            or moe_parallel_config.use_deepep_ht_kernels
-        )
+        # `unknown_all_to_all` judges it, and gives a reason that is the same on every rank.
+        return True
 
     def finalize_weight_and_reduce_impl(self) -> TopKWeightAndReduceNoOP:
         return TopKWeightAndReduceNoOP()
@@ -79,10 +77,13 @@ class Experts(FusedMoEExpertsModular):
         hidden_states: Tensor,
         topk_weights: Tensor,
         topk_ids: Tensor,
+        a1q_scale: Tensor | None,
         workspace2: Tensor,
         apply_router_weight_on_input: bool,
         **others: Any,
     ) -> None:
+        if a1q_scale is not None:
+            hidden_states = dequantize(hidden_states, a1q_scale, output.dtype)
         if apply_router_weight_on_input:
             topk_weights = self._unit_weights(topk_weights)
         served = self.served
@@ -98,8 +99,6 @@ class Experts(FusedMoEExpertsModular):
     def _unit_weights(self, topk_weights: Tensor) -> Tensor:
         """vLLM has already weighted the input. One buffer of ones saves a fill in every call."""
         if self._ones is None:
-            moe = self.moe_config
-            # Sequence parallelism pads each batch, and dispatch can bring every rank's rows.
-            rows = (moe.max_num_tokens + moe.sp_size) * moe.dp_size * moe.pcp_size
-            self._ones = topk_weights.new_ones(rows, moe.experts_per_token, dtype=torch.float32)
+            shape = most_rows(self.moe_config), self.moe_config.experts_per_token
+            self._ones = topk_weights.new_ones(shape, dtype=torch.float32)
         return self._ones[: len(topk_weights)]

@@ -1,5 +1,7 @@
-"""The two patches to vLLM's private parts. Nothing else in the package changes vLLM."""
+"""The three patches to vLLM's private parts. Nothing else in the package changes vLLM."""
 
+import sys
+from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any, Literal, get_args
 
@@ -20,6 +22,20 @@ def install() -> None:
     # The public way, `Platform.get_moe_backends`, would let vLLM's `auto` pick us unasked.
     kernel.InTreeMoEBackend = Literal[(*known, *flag_values())]
     _intercept_layers()
+    kernel.KernelConfig.__reduce_ex__ = _pickle_config  # type: ignore[method-assign,assignment]
+
+
+def _pickle_config(config: kernel.KernelConfig, protocol: int) -> object:
+    """The daemons that `vllm preload` spawns load no plugin, so their config brings ours."""
+    recipe = object.__reduce_ex__(config, protocol)
+    if "vllm.preload.daemon" in sys.modules:
+        return _install_and_create, recipe[:2], *recipe[2:]
+    return recipe
+
+
+def _install_and_create(create: Callable[..., object], arguments: tuple[Any, ...]) -> object:
+    install()
+    return create(*arguments)
 
 
 def _intercept_layers() -> None:

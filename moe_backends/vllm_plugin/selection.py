@@ -13,13 +13,17 @@ from vllm.model_executor.layers.quantization.online.requantization import (
 from moe_backends.arch import device_sm, pick_device
 from moe_backends.config import MoEConfig
 from moe_backends.errors import OverrideError, UnsupportedError
-from moe_backends.factory import current_override, resolve, select
+from moe_backends.factory import Resolution, current_override, resolve, select
 from moe_backends.registry import AUTO, find_backend
+from moe_backends.settings import settings
 from moe_backends.vllm_plugin.activation import activation_fields, is_interleaved
+from moe_backends.vllm_plugin.dispatch import unknown_all_to_all
 from moe_backends.vllm_plugin.experts import Experts
 from moe_backends.vllm_plugin.log import warn_once
 from moe_backends.vllm_plugin.methods import subclass_of
 from moe_backends.vllm_plugin.methods.base import ServedMethod
+from moe_backends.vllm_plugin.model_paths import model_type, path_needing_vllm
+from moe_backends.vllm_plugin.preload import mark_layout
 from moe_backends.vllm_plugin.served import ServedLayer
 
 Build = Callable[[], FusedMoEMethodBase]
@@ -35,7 +39,7 @@ def choose_method(
     try:
         if model_chooses:
             raise UnsupportedError(f"the model's {type(layer).__name__} chooses its own kernels")
-        return _take_over(layer, request, build)
+        method = _take_over(layer, request, build)
     except OverrideError:
         raise
     except UnsupportedError as reason:
@@ -43,9 +47,20 @@ def choose_method(
             raise OverrideError(
                 f"the override {override!r} cannot serve {layer.layer_name}: {reason}"
             ) from reason
+        _refuse_if_strict(layer, str(reason))
         warn_once(f"vLLM's own kernels serve the layers that ours cannot: {reason}")
+    else:
+        if message := method.served.resolution.fallback_message:
+            _refuse_if_strict(layer, message)
+            warn_once(message)
+        return method
     vars(layer.moe_config).update(untouched)
     return build()
+
+
+def _refuse_if_strict(layer: RoutedExperts, reason: str) -> None:
+    if settings().strict:
+        raise UnsupportedError(f"MOEB_STRICT forbids a fallback for {layer.layer_name}: {reason}")
 
 
 def _take_over(layer: RoutedExperts, request: str, build: Build) -> ServedMethod:
@@ -54,37 +69,54 @@ def _take_over(layer: RoutedExperts, request: str, build: Build) -> ServedMethod
     config = _describe(layer, method)
     _check_storage(layer, method, config)
     sm = device_sm(pick_device())
-    override = current_override()
-    # `select` is strict under an override. Without one it would warn outside vLLM's log.
-    resolution = (select if override else resolve)(config, request, sm)
-
-    asked_for = find_backend(request) or find_backend(override or AUTO)
-    if reason := resolution.why_no_kernel(asked_for):
-        raise UnsupportedError(reason)
-    if resolution.fallback_message:
-        warn_once(resolution.fallback_message)
+    if path := path_needing_vllm(get_current_vllm_config(), layer.moe_config, config, sm):
+        raise UnsupportedError(f"{path} works only with vLLM's experts")
+    resolution = _resolve_for_every_rank(layer, config, request, sm)
 
     _check_load_format(layer)
+    mark_layout(layer)
     method.experts_cls = Experts
     names = {ours: stored.name for ours, stored in method.parameters_of(config).items()}
     method.served = ServedLayer(layer, names, config, resolution, sm)
     return method
 
 
+def _resolve_for_every_rank(
+    layer: RoutedExperts, config: MoEConfig, request: str, sm: int | None
+) -> Resolution:
+    """Ranks with uneven shares of the experts must agree, not least on the type that they send."""
+    fewest, left_over = divmod(layer.moe_config.num_experts, layer.moe_config.ep_size)
+    smallest, largest = (
+        config.model_copy(update={"num_experts": share})
+        for share in (fewest, fewest + bool(left_over))
+    )
+    override = current_override()
+    # `select` is strict under an override. Without one it would warn outside vLLM's log.
+    resolution = (select if override else resolve)(largest, request, sm)
+    asked_for = find_backend(request) or find_backend(override or AUTO)
+    if reason := resolution.why_no_kernel(asked_for):
+        raise UnsupportedError(reason)
+    for backend, _ in resolution.spans:
+        if left_over and (reason := backend.rejection(smallest, sm)):
+            raise UnsupportedError(f"{backend.name}, on a rank with {fewest} experts: {reason}")
+    return resolution
+
+
 def _check_deployment(layer: RoutedExperts) -> None:
     moe, vllm_config = layer.moe_config, get_current_vllm_config()
+    if name := unknown_all_to_all(moe, vllm_config):
+        raise UnsupportedError(f"the all-to-all backend {name} is not implemented")
     _, objection = Experts.is_supported_config(Experts, moe, None, None, moe.activation_format)
     if objection:
         raise UnsupportedError(f"our {objection}")
-    model = vllm_config.model_config
-    model_type = model.hf_text_config.model_type if model else ""
     unsupported = {
+        "a rank without experts": moe.num_experts < moe.ep_size,
         "expert substitution": moe.require_partial_expert_execution,
         "fusing shared experts": layer.expert_map_manager.num_fused_shared_experts > 0,
         "elastic expert parallelism": vllm_config.parallel_config.enable_elastic_ep,
         "offloading weights to the CPU": vllm_config.offload_config.uva.cpu_offload_gb > 0,
         # Ergo hooks it into vLLM's own experts after loading, and stops if it finds others.
-        "Ergo's norm of each expert's output": model_type.startswith("ergo"),
+        "Ergo's norm of each expert's output": model_type(vllm_config).startswith("ergo"),
     }
     for feature, in_use in unsupported.items():
         if in_use:

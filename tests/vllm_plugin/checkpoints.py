@@ -89,6 +89,13 @@ def fp8_without_input_scale(rows, columns):
     return stored, values
 
 
+def block_fp8(rows, columns):
+    weight = (64 * torch.randn(rows, columns)).to(torch.float8_e4m3fn)
+    scales = writers.random_scales(rows // 128, columns // 128)
+    values = weight.float() * torch.kron(scales, torch.ones(128, 128))
+    return {"weight": weight, "weight_scale_inv": scales}, values
+
+
 STATIC, STATIC_FP8 = writers.WRITERS["static fp8_tensor"]
 E4M3, INT4 = "CompressedTensorsW8A8Fp8MoEMethod", "CompressedTensorsWNA16MoEMethod"
 NVFP4 = "CompressedTensorsW4A4Nvfp4MoEMethod"
@@ -157,6 +164,13 @@ FAMILIES = {
     ),
 }
 BF16_FAMILY = Family("none", "UnquantizedFusedMoEMethod", None, {}, unquantized)
+BLOCK_FP8_FAMILY = Family(
+    "fp8_block",
+    "Fp8MoEMethod",
+    "fp8",
+    STATIC | {"activation_scheme": "dynamic", "weight_block_size": [128, 128]},
+    block_fp8,
+)
 
 
 def swiglu(both):

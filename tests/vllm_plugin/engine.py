@@ -95,6 +95,17 @@ def batch(tokens, config=BF16, logits_dtype=torch.float32):
     return x, torch.randn(tokens, config.num_experts, device=DEVICE).to(logits_dtype)
 
 
+def shared_expert():
+    linear = torch.nn.Linear(256, 256, device=DEVICE, dtype=torch.bfloat16)
+    return linear.requires_grad_(False)
+
+
+def error_limit(layer, tokens):
+    served = layer.method.served
+    backend = served.resolution.backend_for(tokens)
+    return get_format(served.config.quant).error_limit(backend.QUANTIZES_ACTIVATIONS)
+
+
 @dataclass
 class Layer:
     """vLLM's layer, and the checkpoint of all its experts."""
@@ -116,13 +127,14 @@ class Layer:
     def is_ours(self):
         return type(self.method).__module__.startswith("moe_backends.")
 
-    def load_checkpoint(self):
-        """New random weights, through vLLM's loader."""
-        self.weights = Weights(**get_format(self.config.quant).random(self.config, DEVICE))
+    def load_checkpoint(self, weights=None):
+        """Another rank's weights or new random ones, through vLLM's loader."""
+        random = get_format(self.config.quant).random
+        self.weights = weights or Weights(**random(self.config, DEVICE))
         list(self.experts.load_weights(self._checkpoint()))
 
-    def load(self):
-        self.load_checkpoint()
+    def load(self, weights=None):
+        self.load_checkpoint(weights)
         return self.finish_loading()
 
     def reload(self, load):
@@ -170,7 +182,9 @@ def engine_config(flag="moeb"):
     )
 
 
-def build(vllm_config="moeb", config=BF16, name="model.layers.0.mlp.experts", **options):
+def build(
+    vllm_config="moeb", config=BF16, name="model.layers.0.mlp.experts", device=DEVICE, **options
+):
     """A layer before loading, from a value of the flag or a config that layers share."""
     if isinstance(vllm_config, str):
         vllm_config = engine_config(vllm_config)
@@ -178,5 +192,5 @@ def build(vllm_config="moeb", config=BF16, name="model.layers.0.mlp.experts", **
         options.setdefault("quant_config", fp8())
     options.setdefault("params_dtype", activation_dtype(config))
     sizes = config.num_experts, config.top_k, config.hidden_size, config.intermediate_size
-    with set_current_vllm_config(vllm_config), torch.device(DEVICE):
+    with set_current_vllm_config(vllm_config), torch.device(device):
         return Layer(FusedMoEFactory(*sizes, prefix=name, **options), config, vllm_config)

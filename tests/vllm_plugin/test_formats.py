@@ -22,6 +22,7 @@ from tests.vllm_plugin.checkpoints import (
     online,
 )
 from tests.vllm_plugin.engine import DEVICE, batch, build, engine_config, top_k_then_sigmoid
+from tests.vllm_plugin.ranks import all_reduced, each_rank
 
 each_family = pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
 
@@ -40,24 +41,13 @@ def matrices(layer, expert):
 def assert_right(layers, checkpoint):
     """The ranks' outputs add up to the checkpoint's."""
     x, logits, ids, shares = routed_batch(checkpoint.config)
-    result = sum(layer(x, logits).float() for layer in layers)
+    result = all_reduced(layers, x, logits)
     assert relative_error(result, checkpoint.exact(x, ids, shares)) < get_format("none").ERROR_LIMIT
 
 
-@pytest.fixture
-def ranks(monkeypatch):
-    """Builds each rank of a layer in this one process."""
-
-    def ranks(family, count, config=SIZES, expert_parallel=False, **options):
-        for rank in range(count):
-            for module in ("fused_moe.config", "quantization.moe_wna16"):
-                name = f"vllm.model_executor.layers.{module}.get_tensor_model_parallel_rank"
-                monkeypatch.setattr(name, lambda rank=rank: rank)
-            vllm_config = engine_config("moeb_reference")
-            vllm_config.parallel_config.enable_expert_parallel = expert_parallel
-            yield family.build(vllm_config, config, tp_size=count, **options)
-
-    return ranks
+def ranks(family, count, config=SIZES, expert_parallel=False, **options):
+    for vllm_config in each_rank(count, enable_expert_parallel=expert_parallel):
+        yield family.build(vllm_config, config, tp_size=count, **options)
 
 
 @each_family
@@ -78,22 +68,31 @@ def test_stored_values_are_used_exactly(logged, family):
 
 
 @each_family
-def test_tensor_parallel_ranks_add_up(ranks, family):
+def test_tensor_parallel_ranks_add_up(family):
     checkpoint = Checkpoint(family)
     assert_right([checkpoint.served_by(layer) for layer in ranks(family, 3)], checkpoint)
 
 
+@pytest.mark.parametrize("count", [2, 4, 8])
+@pytest.mark.parametrize("name", ["gpt_oss_mxfp4", "compressed_int4", "modelopt_nvfp4"])
+def test_the_usual_numbers_of_ranks_add_up(name, count):
+    config = SIZES.model_copy(update={"num_experts": 4, "intermediate_size": 256})
+    checkpoint = Checkpoint(FAMILIES[name], config)
+    layers = ranks(FAMILIES[name], count, config)
+    assert_right([checkpoint.served_by(layer) for layer in layers], checkpoint)
+
+
 @pytest.mark.parametrize("name", ["gpt_oss_mxfp4", "awq", "modelopt_nvfp4", "fp8_static"])
-def test_expert_parallel_ranks_add_up(ranks, name):
+def test_expert_parallel_ranks_add_up(name):
     checkpoint = Checkpoint(FAMILIES[name])
-    layers = ranks(FAMILIES[name], 2, expert_parallel=True)
+    layers = ranks(FAMILIES[name], 3, expert_parallel=True)
     assert_right([checkpoint.served_by(layer) for layer in layers], checkpoint)
 
 
 @pytest.mark.parametrize(
     "name", ["bf16", "fp8_dynamic", "deepseek_mxfp4", "compressed_int4", "gptq"]
 )
-def test_biases_count_once_across_ranks(ranks, name):
+def test_biases_count_once_across_ranks(name):
     family = FAMILIES.get(name, BF16_FAMILY)
     checkpoint = Checkpoint(family, bias=True)
     layers = [checkpoint.served_by(layer) for layer in ranks(family, 3, has_bias=True)]
@@ -103,7 +102,7 @@ def test_biases_count_once_across_ranks(ranks, name):
     assert torch.equal(total, checkpoint.biases[1, "down_proj"])
 
 
-def test_gpt_oss_ranks_take_whole_groups(ranks):
+def test_gpt_oss_ranks_take_whole_groups():
     config = SIZES.model_copy(update={"intermediate_size": 352})
     checkpoint = Checkpoint(FAMILIES["gpt_oss_mxfp4"], config)
     layers = [checkpoint.served_by(each) for each in ranks(FAMILIES["gpt_oss_mxfp4"], 4, config)]
@@ -120,7 +119,7 @@ def test_mxfp4_that_the_model_pads():
 
 
 @pytest.mark.parametrize("name", ["gptq", "awq"])
-def test_ranks_may_split_the_groups_of_gptq_and_awq(cuda_platform, ranks, name):
+def test_ranks_may_split_the_groups_of_gptq_and_awq(cuda_platform, name):
     family, count = FAMILIES[name], 4
     if name == "awq":
         stated, write = packed_by_vllm("awq", 128, zero_point=True)
@@ -206,17 +205,6 @@ def test_a_reload_lands_at_the_same_addresses(family, mode):
         layer.reload(checkpoint.load_into)
         assert addresses(layer) == before
         assert_right([layer], checkpoint)
-
-
-@pytest.mark.parametrize("name", ["gpt_oss_mxfp4", "awq", "compressed_nvfp4", "fp8_static"])
-def test_load_balancing_moves_whole_experts(name):
-    checkpoint = Checkpoint(FAMILIES[name])
-    layer = checkpoint.served_by(FAMILIES[name].build())
-    assert layer.method.supports_eplb
-    first = matrices(layer, 0)
-    for tensor in layer.experts.get_expert_weights():
-        tensor[5] = tensor[0]
-    torch.testing.assert_close(matrices(layer, 5), first, rtol=0, atol=0)
 
 
 def quantize_in_torch(weight, scale=None, use_per_token_if_dynamic=False):

@@ -9,7 +9,7 @@ from vllm.model_executor.model_loader import reload
 from vllm.model_executor.model_loader.reload import direct
 
 from moe_backends import UnsupportedError, use_backend
-from moe_backends.formats import get_format, relative_error
+from moe_backends.formats import relative_error
 from moe_backends.routing import route
 from tests.support.case import captured
 from tests.vllm_plugin.checkpoints import BF16_FAMILY, FAMILIES, SIZES, Checkpoint
@@ -23,6 +23,7 @@ from tests.vllm_plugin.engine import (
     build,
     compressed_fp8,
     engine_config,
+    error_limit,
     llama4_options,
     router_options,
 )
@@ -37,11 +38,6 @@ def serving(layer):
     if not layer.is_ours:
         pytest.skip("no backend has a kernel for this GPU")
     return layer
-
-
-def limit(layer, tokens):
-    backend = layer.method.served.resolution.backend_for(tokens)
-    return get_format(layer.method.served.config.quant).error_limit(backend.QUANTIZES_ACTIVATIONS)
 
 
 def kernels_launched(function):
@@ -76,13 +72,13 @@ def test_eager_and_in_graphs(set_env, workspace, config, path):
         x, logits = batch(tokens)
         padding = torch.zeros(tokens, dtype=torch.bool, device=DEVICE)
         expected = layer.exact_with_vllm_routing(x, logits)
-        assert relative_error(layer(x, logits, padding), expected) < limit(layer, tokens)
+        assert relative_error(layer(x, logits, padding), expected) < error_limit(layer, tokens)
 
         # vLLM captures its graphs with every row flagged as padding.
         replay = captured(layer, *batch(tokens), ~padding)
         padding[tokens // 2 + 1 :] = True
         expected[padding] = 0
-        assert relative_error(replay(x, logits, padding), expected) < limit(layer, tokens)
+        assert relative_error(replay(x, logits, padding), expected) < error_limit(layer, tokens)
 
     for x, logits in (batch(100), batch(1)):
         launched = kernels_launched(lambda x=x, logits=logits: layer(x, logits))
@@ -110,7 +106,7 @@ def test_we_pick_the_experts_that_vllm_picks(routing):
                 shares, exact_ids = layer.runner.router.select_experts(x, logits.float())
             assert torch.equal(ids.sort().values, exact_ids.sort().values)
             expected = layer.exact(x, exact_ids, shares)
-            assert relative_error(result, expected) < limit(layer, tokens)
+            assert relative_error(result, expected) < error_limit(layer, tokens)
             # One wrong expert would hide in the batch's error, but not in its row's.
             worst_row = ((result - expected).norm(dim=1) / expected.norm(dim=1)).max()
             assert worst_row < 0.02
@@ -127,7 +123,7 @@ def test_llama_4s_routing_is_fused():
         # Weights near a half, so that one applied twice or to the output would show.
         logits -= 2
         expected = layer.exact_with_vllm_routing(x, logits)
-        assert relative_error(layer(x, logits), expected) < limit(layer, tokens)
+        assert relative_error(layer(x, logits), expected) < error_limit(layer, tokens)
 
 
 def serving_family(family, **options):
@@ -143,7 +139,7 @@ def assert_gives(layer, run, checkpoint, tokens, *activation):
     x, logits = batch(tokens, SIZES)
     shares, ids = layer.runner.router.select_experts(x, logits)
     error = relative_error(run(x, logits), checkpoint.exact(x, ids, shares, *activation))
-    assert error < limit(layer, tokens)
+    assert error < error_limit(layer, tokens)
 
 
 @pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
@@ -208,4 +204,4 @@ def test_a_graph_follows_a_reload_under_expert_parallelism():
         x, logits = batch(tokens)
         ids, shares = route(FP8.model_copy(update={"routing": routing}), logits, bias)
         expected = layer.exact(x, ids.where(ids < 32, -1), shares)
-        assert relative_error(replay(x, logits), expected) < limit(layer, tokens)
+        assert relative_error(replay(x, logits), expected) < error_limit(layer, tokens)

@@ -192,12 +192,55 @@ def test_batch_invariance(cuda_platform, logged, monkeypatch):
     assert_left_to_vllm(logged, "batch invariance")
 
 
-def test_a_batched_all_to_all(cuda_platform, logged):
+@pytest.mark.parametrize("name", ["alltoall_batched", "moonep"])
+def test_an_all_to_all_that_groups_rows_by_expert(cuda_platform, logged, name):
     def enable(vllm_config):
         vllm_config.parallel_config.enable_expert_parallel = True
-        vllm_config.parallel_config.all2all_backend = "alltoall_batched"
+        vllm_config.parallel_config.all2all_backend = name
 
-    assert_left_to_vllm(logged, "alltoall_batched", lambda: {"dp_size": 2}, enable)
+    assert_left_to_vllm(logged, f"backend {name} is not", lambda: {"dp_size": 2}, enable)
+
+
+def test_more_ranks_than_experts(cuda_platform, logged):
+    def enable(vllm_config):
+        vllm_config.parallel_config.enable_expert_parallel = True
+
+    # This first rank has an expert, and must still choose as the last one does.
+    assert_left_to_vllm(logged, "without experts", lambda: {"tp_size": 128}, enable)
+
+
+@pytest.mark.parametrize(
+    ("flag", "options", "sm", "reason"),
+    [
+        ("moeb", {"activation": "swiglustep"}, 90, "SWIGLUSTEP"),
+        ("moeb", {"routed_experts_cls": OwnChoice}, 90, "OwnChoice"),
+        ("moeb", {}, 75, "SM 75"),
+        ("moeb_deepgemm", {}, 90, "deepgemm cannot run"),
+    ],
+)
+def test_strict_makes_each_fallback_an_error(
+    logged, pretend_sm, set_env, flag, options, sm, reason
+):
+    set_env(MOEB_STRICT="1")
+    pretend_sm(sm)
+    with pytest.raises(UnsupportedError, match=f"^MOEB_STRICT .*mlp.experts: .*{reason}"):
+        build(flag, **options)
+    assert not logged("WARNING")
+
+
+def test_strict_refuses_lora_only_on_the_experts(cuda_platform, set_env):
+    set_env(MOEB_STRICT="1")
+    vllm_config = engine_config()
+    vllm_config.lora_config = LoRAConfig(target_modules=["qkv_proj"])
+    assert build(vllm_config).is_ours
+    vllm_config.lora_config = LoRAConfig()
+    with pytest.raises(UnsupportedError, match=r"MOEB_STRICT.*LoRA"):
+        build(vllm_config)
+
+
+def test_strict_leaves_an_engine_without_the_flag_alone(cuda_platform, set_env):
+    set_env(MOEB_STRICT="1")
+    assert not build("triton", activation="swiglustep").is_ours
 
 
 @pytest.mark.parametrize("flag", ["moeb", "moeb_cutlass"])

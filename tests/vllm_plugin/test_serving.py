@@ -22,6 +22,7 @@ from tests.vllm_plugin.engine import (
     fp8,
     llama4_options,
     router_options,
+    shared_expert,
     top_k_then_sigmoid,
 )
 
@@ -148,7 +149,7 @@ def test_the_router_weight_on_the_input_counts_once():
 
 def test_llama_4s_routing_is_fused(kernels, monkeypatch):
     monkeypatch.setattr(available_backends()["grouped"], "unsupported", lambda config, sm: None)
-    shared = torch.nn.Linear(256, 256, device=DEVICE, dtype=torch.bfloat16).requires_grad_(False)
+    shared = shared_expert()
     layer = build(config=LLAMA4, shared_experts=shared, **llama4_options()).load()
     assert layer.method.served.config == LLAMA4
     x, logits = batch(9)
@@ -205,7 +206,7 @@ def test_a_tensor_parallel_shard_may_split_scale_blocks(ranks, block):
 
 @both_paths
 def test_shared_experts_are_added_once(path):
-    shared = torch.nn.Linear(256, 256, device=DEVICE, dtype=torch.bfloat16).requires_grad_(False)
+    shared = shared_expert()
     layer = build(shared_experts=shared, **PATHS[path]).load()
     x, logits = batch(8)
     assert_right(layer, layer(x, logits), layer.exact(x, *routes(path, logits)) + shared(x))

@@ -15,8 +15,10 @@ from moe_backends.config import MoEConfig
 from moe_backends.errors import UnsupportedError
 from moe_backends.formats import get_format, layouts
 from moe_backends.vllm_plugin.activation import is_interleaved
+from moe_backends.vllm_plugin.dispatch import input_format
 from moe_backends.vllm_plugin.experts import Experts
 from moe_backends.vllm_plugin.parameters import Conversion, convert
+from moe_backends.vllm_plugin.preload import is_preloaded
 from moe_backends.vllm_plugin.served import ServedLayer
 
 Fields = dict[str, object]
@@ -74,20 +76,18 @@ class ServedMethod(FusedMoEMethodBase):
 
     @property
     def supports_pre_processed_weights(self) -> bool:  # type: ignore[override]
-        # Another process may have left any other format in the order of vLLM's kernels.
-        unchanged = self.served.config.quant in ("none", "fp8_block")
-        return unchanged and not is_interleaved(self.moe) and super().supports_pre_processed_weights
+        return True
 
     def get_fused_moe_quant_config(self, layer: Any) -> FusedMoEQuantConfig:
-        # Unquantized whatever the weights are, so that vLLM hands over 16-bit activations.
-        return FusedMoEQuantConfig.make()
+        return input_format(self.moe, self.served.config, self.served.resolution)
 
     def process_weights_after_loading(self, layer: Any) -> None:
         """vLLM calls this after each reload too, with the checkpoint's layout restored."""
+        as_in_checkpoint = not is_preloaded(layer)
         for ours, (name, conversion) in self.parameters_of(self.served.config).items():
-            if conversion:
+            if as_in_checkpoint and conversion:
                 convert(layer, name, conversion)
-            if ours.startswith("w13") and is_interleaved(self.moe):
+            if as_in_checkpoint and ours.startswith("w13") and is_interleaved(self.moe):
                 convert(layer, name, layouts.deinterleave)
             if ours in PROJECTIONS and name != f"{ours}_weight":
                 # Other parts of vLLM look for the weights under this name.
@@ -102,6 +102,8 @@ class ServedMethod(FusedMoEMethodBase):
             self.moe,
             Experts,
             layer._expert_routing_tables(),
+            # FlashInfer's one-sided all-to-all would otherwise size itself for BF16.
+            prepare_finalize_kwargs={"input_dtype": self.moe.in_dtype},
             experts_kwargs={"served": self.served},
         )
 

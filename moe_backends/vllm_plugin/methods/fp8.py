@@ -8,6 +8,7 @@ from vllm.model_executor.utils import replace_parameter
 
 from moe_backends.errors import UnsupportedError
 from moe_backends.vllm_plugin.methods.base import Fields, ServedMethod, Stored
+from moe_backends.vllm_plugin.preload import is_preloaded
 
 
 def _blocks(shape: Sequence[int]) -> Fields:
@@ -69,7 +70,10 @@ class OnlineFp8(_PlainBase, Fp8):
         return {"quant": "fp8_channel" if self.per_out_ch_quant else "fp8_tensor"}
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        super(ServedMethod, self).process_weights_after_loading(layer)
+        if is_preloaded(layer):
+            super().process_weights_after_loading(layer)
+        else:
+            super(ServedMethod, self).process_weights_after_loading(layer)
 
     def _setup_kernel(
         self, layer: Any, w13: Tensor, w2: Tensor, w13_scale: Tensor, w2_scale: Tensor, **_: None

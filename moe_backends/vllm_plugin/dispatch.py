@@ -1,0 +1,61 @@
+"""How tokens reach a rank under data parallelism: by which all-to-all, and in which type."""
+
+import torch
+from torch import Tensor
+from vllm.config import VllmConfig
+from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig, FusedMoEQuantConfig
+
+from moe_backends.config import MoEConfig
+from moe_backends.factory import Resolution
+from moe_backends.formats.fp8 import E4M3
+
+# These deliver one row for each token, with global ids. Rows of padding have no valid id.
+_ROW_PER_TOKEN = (
+    "allgather_reducescatter",
+    "deepep_high_throughput",
+    "deepep_v2",
+    "flashinfer_all2allv",
+    "flashinfer_nvlink_one_sided",
+    "flashinfer_nvlink_two_sided",
+)
+_FP8_GROUP = 128
+
+
+def unknown_all_to_all(moe: FusedMoEConfig, vllm_config: VllmConfig) -> str | None:
+    """The name of the all-to-all in use, if our kernels cannot read what it delivers."""
+    parallel = moe.moe_parallel_config
+    if parallel.use_deepep_v2_kernels and vllm_config.kernel_config.deepep_v2_do_expand:
+        return "deepep_v2 with deepep_v2_do_expand"
+    if parallel.use_all2all_kernels and parallel.all2all_backend not in _ROW_PER_TOKEN:
+        return parallel.all2all_backend
+    return None
+
+
+def most_rows(moe: FusedMoEConfig) -> int:
+    """That dispatch can bring: a full batch from every rank, padded for sequence parallelism."""
+    return (moe.max_num_tokens + moe.sp_size) * max(moe.ep_size, moe.dp_size * moe.pcp_size)
+
+
+def input_format(
+    moe: FusedMoEConfig, config: MoEConfig, resolution: Resolution
+) -> FusedMoEQuantConfig:
+    """What vLLM is to make of the activations before it sends them. It need not know the weights.
+
+    FP8 halves the traffic. That pays in DeepEP's large batches, which we round to FP8 anyway.
+    """
+    largest_batches = resolution.spans[-1][0]
+    if (
+        moe.use_deepep_ht_kernels
+        and config.quant == "fp8_block"
+        and config.scale_block == _FP8_GROUP
+        and largest_batches.QUANTIZES_ACTIVATIONS
+    ):
+        return FusedMoEQuantConfig.make(E4M3, block_shape=[_FP8_GROUP, _FP8_GROUP])
+    return FusedMoEQuantConfig.make()
+
+
+def dequantize(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """Rows that arrive in FP8, with a scale for each group, in the 16 bits that backends read."""
+    rows = codes.to(dtype)
+    rows.unflatten(1, (-1, _FP8_GROUP)).mul_(scales[:, :, None])
+    return rows

@@ -1,0 +1,90 @@
+"""Stand-ins for the libraries under vLLM's all-to-all layers, which themselves run unchanged."""
+
+from types import SimpleNamespace
+
+import torch
+
+from tests.vllm_plugin.ranks import Network
+
+
+def _bytes(tensor):
+    """Indexing and joining are not implemented for FP8 everywhere."""
+    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
+
+
+class AllGather(Network):
+    """vLLM's group of expert-parallel ranks, with `allgather_reducescatter`."""
+
+    def dispatch(self, x, topk_weights, topk_ids, is_sequence_parallel, extra_tensors):
+        assert extra_tensors is None
+        gathered = self.all_gather(x, topk_weights, topk_ids)
+        self._sizes = [len(each) for each in gathered[0]]
+        return tuple(map(torch.cat, gathered))
+
+    def allocate_combine_input(self, *args, **kwargs):
+        return None
+
+    def combine_into_output(self, partial, output, is_sequence_parallel):
+        (partials,) = self.all_gather(partial.float())
+        output.copy_(sum(partials).split(self._sizes)[self.rank])
+
+
+class DeepEp(Network):
+    """DeepEP's `Buffer`: a rank gets only the tokens that it has an expert for, with local ids."""
+
+    _DONE = SimpleNamespace(event=None)
+
+    def capture(self):
+        return None
+
+    def get_dispatch_layout(self, num_experts, **_):
+        self._share = num_experts // self.size
+        return None, None, None, None, None
+
+    def dispatch(self, x, topk_idx, topk_weights, **_):
+        payload = x if isinstance(x, tuple) else (x,)
+        self.dtype_sent = payload[0].dtype
+        gathered = self.all_gather(topk_idx, topk_weights, *map(_bytes, payload))
+        ids, weights, *rows = map(torch.cat, gathered)
+        is_local = ids // self._share == self.rank
+        taken = is_local.any(dim=1)
+        ids = (ids % self._share).where(is_local, -1)[taken]
+        rows = [each[taken].view(sent.dtype) for each, sent in zip(rows, payload, strict=True)]
+        counts = ids[ids >= 0].bincount(minlength=self._share).tolist()
+        handle = taken, [len(each) for each in gathered[0]]
+        received = tuple(rows) if isinstance(x, tuple) else rows[0]
+        return received, ids, weights[taken], counts, handle, self._DONE
+
+    def combine(self, x, handle, **_):
+        taken, sizes = handle
+        partial = x.new_zeros(len(taken), x.shape[1], dtype=torch.float32)
+        partial[taken] = x.float()
+        (partials,) = self.all_gather(partial)
+        return sum(partials).split(sizes)[self.rank].to(x.dtype), None, self._DONE
+
+
+class FlashInfer(AllGather):
+    """Its NVLink all-to-all: a fixed number of rows, of which the unused hold anything."""
+
+    SPARE_ROWS = 5
+
+    def __init__(self, size, no_expert):
+        super().__init__(size)
+        self._no_expert = no_expert
+
+    def dispatch(self, x, topk_ids, topk_weights, hidden_states_scale, **_):
+        assert hidden_states_scale is None
+        received = super().dispatch(x, topk_weights, topk_ids, False, None)
+        x, topk_weights, topk_ids = (
+            torch.cat([each, each.new_full((self.SPARE_ROWS, each.shape[1]), filler)])
+            for each, filler in zip(received, (torch.nan, torch.nan, self._no_expert), strict=True)
+        )
+        return SimpleNamespace(
+            hidden_states=x, hidden_states_scale=None, topk_ids=topk_ids, topk_weights=topk_weights
+        )
+
+    def get_combine_input_buffer(self, dtype):
+        return torch.empty(0, dtype=dtype)
+
+    def combine(self, partial, output):
+        self.combine_into_output(partial[: -self.SPARE_ROWS], output, False)
