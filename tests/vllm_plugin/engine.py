@@ -13,8 +13,11 @@ from vllm.model_executor.model_loader import reload
 from moe_backends import MoEConfig, Routing, Weights
 from moe_backends.backends.reference import exact
 from moe_backends.formats import activation_dtype, get_format
+from moe_backends.routing import route
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+MODEL = SimpleNamespace(dtype=torch.bfloat16, word_embeddings_untied_by_checkpoint=False)
+"""As much of a model's config as vLLM's loading steps read."""
 BF16 = MoEConfig(num_experts=64, top_k=4, hidden_size=256, intermediate_size=128)
 FP8 = BF16.model_copy(update={"quant": "fp8_block"})
 LLAMA4 = BF16.model_copy(
@@ -95,6 +98,16 @@ def batch(tokens, config=BF16, logits_dtype=torch.float32):
     return x, torch.randn(tokens, config.num_experts, device=DEVICE).to(logits_dtype)
 
 
+def is_clear_cut(config, logits, bias):
+    """The rows without near ties, which some of vLLM's routers settle in 16-bit arithmetic."""
+    chosen = route(config, logits, bias)[0].sort().values
+    clear = torch.ones(len(logits), dtype=torch.bool, device=DEVICE)
+    for _ in range(64):
+        nudged = route(config, logits + 0.03 * torch.randn(logits.shape, device=DEVICE), bias)
+        clear &= (nudged[0].sort().values == chosen).all(dim=1)
+    return clear
+
+
 def shared_expert():
     linear = torch.nn.Linear(256, 256, device=DEVICE, dtype=torch.bfloat16)
     return linear.requires_grad_(False)
@@ -142,8 +155,7 @@ class Layer:
         with set_current_vllm_config(self.vllm_config):
             reload.start_reload(self.runner)
             load(self)
-            untied = SimpleNamespace(word_embeddings_untied_by_checkpoint=False)
-            reload.finish_reload(self.runner, untied, torch.device(DEVICE))
+            reload.finish_reload(self.runner, MODEL, torch.device(DEVICE))
 
     def finish_loading(self):
         with set_current_vllm_config(self.vllm_config):

@@ -10,7 +10,7 @@ import torch
 from vllm.distributed.device_communicators import all2all
 from vllm.model_executor.layers.fused_moe import all2all_utils
 
-from moe_backends import available_backends
+from moe_backends import UnsupportedError, available_backends
 from moe_backends.formats import get_format, relative_error
 from moe_backends.formats.fp8 import E4M3, E4M3_MAX
 from moe_backends.vllm_plugin.dispatch import dequantize
@@ -21,6 +21,7 @@ from tests.vllm_plugin.engine import (
     FP8,
     batch,
     build,
+    engine_config,
     error_limit,
     shared_expert,
     top_k_then_sigmoid,
@@ -33,6 +34,7 @@ DEEPEP = "deepep_high_throughput"
 ALL_TO_ALL = [
     "allgather_reducescatter",
     DEEPEP,
+    "deepep_v2",
     "flashinfer_nvlink_one_sided",
     "flashinfer_nvlink_two_sided",
 ]
@@ -42,6 +44,11 @@ def quantize_groups(x, size, **_):
     groups = x.float().unflatten(1, (-1, size))
     scales = groups.abs().amax(dim=2) / E4M3_MAX
     return (groups / scales[:, :, None]).flatten(1).to(E4M3), scales
+
+
+def to_global_ids(ids, filled, first_expert, experts):
+    is_filled = torch.arange(len(ids))[:, None] < filled
+    return (ids + first_expert).where(is_filled & (ids >= 0), -1)
 
 
 @pytest.fixture
@@ -54,11 +61,13 @@ def wire(monkeypatch):
         return network, SimpleNamespace()
 
     def deepep(name):
-        network = transports.DeepEp(RANKS)
+        network = (transports.DeepEp if name == DEEPEP else transports.DeepEpV2)(RANKS)
         monkeypatch.setitem(sys.modules, "deep_ep", MagicMock())
-        layer = import_module(f"{PREPARE}.deepep_ht").DeepEPHTPrepareAndFinalize
-        monkeypatch.setattr(all2all_utils, layer.__name__, layer, raising=False)
+        v1, v2 = (import_module(f"{PREPARE}.deepep_{each}") for each in ("ht", "v2"))
+        for layer in v1.DeepEPHTPrepareAndFinalize, v2.DeepEPV2PrepareAndFinalize:
+            monkeypatch.setattr(all2all_utils, layer.__name__, layer, raising=False)
         if DEVICE == "cpu":
+            monkeypatch.setattr(v2, "_globalize_recv_topk_idx", to_global_ids)
             monkeypatch.setattr(f"{LAYERS}.fused_moe.modular_kernel.PIN_MEMORY", False)
             quantizer = f"{LAYERS}.fused_moe.utils.per_token_group_quant_fp8"
             monkeypatch.setattr(quantizer, quantize_groups)
@@ -77,7 +86,7 @@ def wire(monkeypatch):
         return network, manager
 
     def wire(name):
-        connect = flashinfer if "flashinfer" in name else deepep if name == DEEPEP else all_gather
+        connect = flashinfer if "flashinfer" in name else deepep if "deepep" in name else all_gather
         network, manager = connect(name)
         manager.world_size = RANKS
         monkeypatch.setattr(all2all_utils, "get_ep_all2all_manager", lambda: manager)
@@ -162,6 +171,16 @@ class TestWithAnyBackend:
         assert relative_error(result, exact(layers, x, logits)) < error_limit(layers[0], 12)
 
 
+def test_deepep_v2_with_a_row_for_each_route_is_declined(set_env):
+    set_env(MOEB_STRICT="1")
+    vllm_config = engine_config("moeb_reference")
+    vllm_config.kernel_config.deepep_v2_do_expand = True
+    vllm_config.parallel_config.enable_expert_parallel = True
+    vllm_config.parallel_config.all2all_backend = "deepep_v2"
+    with pytest.raises(UnsupportedError, match="deepep_v2_do_expand is not implemented"):
+        build(vllm_config, dp_size=RANKS)
+
+
 def test_rounding_dispatched_rows_to_fp8_again_changes_no_code():
     codes, scales = quantize_groups(batch(64)[0], 128)
     again, _ = quantize_groups(dequantize(codes, scales, torch.bfloat16), 128)
@@ -175,8 +194,7 @@ def test_on_our_kernels(cluster, name):
     for sizes in ([1000, 500], [90, 10], [2, 1]):
         x, logits = batch(sum(sizes))
         result = run(network, layers, x, logits, sizes)
-        rows = len(x) + getattr(network, "SPARE_ROWS", 0)
-        limit = error_limit(layers[0], rows)
+        limit = error_limit(layers[0], len(x))
         if name == DEEPEP:
             assert network.dtype_sent is E4M3
             limit = get_format("fp8_block").error_limit(quantizes_activations=True)

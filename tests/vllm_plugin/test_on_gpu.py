@@ -24,6 +24,7 @@ from tests.vllm_plugin.engine import (
     compressed_fp8,
     engine_config,
     error_limit,
+    is_clear_cut,
     llama4_options,
     router_options,
 )
@@ -48,13 +49,8 @@ def kernels_launched(function):
 
 
 def clear_cut_batch(tokens, config, bias, logits_dtype):
-    """Rows without near ties, which some of vLLM's routers settle in 16-bit arithmetic."""
     x, logits = batch(20 * tokens + 200, config, logits_dtype)
-    chosen = route(config, logits, bias)[0].sort().values
-    clear = torch.ones(len(x), dtype=torch.bool, device=DEVICE)
-    for _ in range(64):
-        nudged = route(config, logits + 0.03 * torch.randn(logits.shape, device=DEVICE), bias)
-        clear &= (nudged[0].sort().values == chosen).all(dim=1)
+    clear = is_clear_cut(config, logits, bias)
     assert clear.sum() >= tokens
     return x[clear][:tokens], logits[clear][:tokens]
 

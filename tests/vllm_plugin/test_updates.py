@@ -27,6 +27,7 @@ from tests.vllm_plugin.checkpoints import (
 from tests.vllm_plugin.engine import (
     DEVICE,
     FP8,
+    MODEL,
     ROUTINGS,
     batch,
     build,
@@ -37,7 +38,6 @@ from tests.vllm_plugin.engine import (
 )
 from tests.vllm_plugin.ranks import all_reduced, each_rank
 
-MODEL = SimpleNamespace(dtype=torch.bfloat16, word_embeddings_untied_by_checkpoint=False)
 EVERY_FAMILY = FAMILIES | {"bf16": BF16_FAMILY, "fp8_block": BLOCK_FP8_FAMILY}
 ONE_A_FORMAT = [
     "bf16",

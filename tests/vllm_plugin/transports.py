@@ -6,6 +6,12 @@ import torch
 
 from tests.vllm_plugin.ranks import Network
 
+SPARE_ROWS = 5
+
+
+def _padded(rows, filler):
+    return torch.cat([rows, rows.new_full((SPARE_ROWS, rows.shape[1]), filler)])
+
 
 def _bytes(tensor):
     """Indexing and joining are not implemented for FP8 everywhere."""
@@ -63,10 +69,24 @@ class DeepEp(Network):
         return sum(partials).split(sizes)[self.rank].to(x.dtype), None, self._DONE
 
 
+class DeepEpV2(DeepEp):
+    """Its `ElasticBuffer`, which returns more rows than it fills."""
+
+    num_max_tokens_per_rank = 2048
+
+    def dispatch(self, x, topk_idx, topk_weights, num_experts, **_):
+        self.get_dispatch_layout(num_experts)
+        x, ids, weights, _, route_back, done = super().dispatch(x, topk_idx, topk_weights)
+        filled = torch.tensor([len(x)], device=x.device, dtype=torch.int32)
+        handle = SimpleNamespace(psum_num_recv_tokens_per_scaleup_rank=filled, back=route_back)
+        return _padded(x, torch.nan), _padded(ids, 0), _padded(weights, torch.nan), handle, done
+
+    def combine(self, x, handle, **_):
+        return super().combine(x[:-SPARE_ROWS], handle.back)
+
+
 class FlashInfer(AllGather):
     """Its NVLink all-to-all: a fixed number of rows, of which the unused hold anything."""
-
-    SPARE_ROWS = 5
 
     def __init__(self, size, no_expert):
         super().__init__(size)
@@ -74,17 +94,16 @@ class FlashInfer(AllGather):
 
     def dispatch(self, x, topk_ids, topk_weights, hidden_states_scale, **_):
         assert hidden_states_scale is None
-        received = super().dispatch(x, topk_weights, topk_ids, False, None)
-        x, topk_weights, topk_ids = (
-            torch.cat([each, each.new_full((self.SPARE_ROWS, each.shape[1]), filler)])
-            for each, filler in zip(received, (torch.nan, torch.nan, self._no_expert), strict=True)
-        )
+        x, topk_weights, topk_ids = super().dispatch(x, topk_weights, topk_ids, False, None)
         return SimpleNamespace(
-            hidden_states=x, hidden_states_scale=None, topk_ids=topk_ids, topk_weights=topk_weights
+            hidden_states=_padded(x, torch.nan),
+            hidden_states_scale=None,
+            topk_ids=_padded(topk_ids, self._no_expert),
+            topk_weights=_padded(topk_weights, torch.nan),
         )
 
     def get_combine_input_buffer(self, dtype):
         return torch.empty(0, dtype=dtype)
 
     def combine(self, partial, output):
-        self.combine_into_output(partial[: -self.SPARE_ROWS], output, False)
+        self.combine_into_output(partial[:-SPARE_ROWS], output, False)
