@@ -11,12 +11,13 @@ if TYPE_CHECKING:
     from moe_backends.config import Routing as Routing
     from moe_backends.errors import FallbackWarning as FallbackWarning
     from moe_backends.errors import UnsupportedError as UnsupportedError
-    from moe_backends.factory import Resolution as Resolution
     from moe_backends.factory import create_moe as create_moe
     from moe_backends.factory import resolve as resolve
     from moe_backends.factory import use_backend as use_backend
     from moe_backends.layer import MoE as MoE
+    from moe_backends.quantize import quantize_nvfp4 as quantize_nvfp4
     from moe_backends.registry import available_backends as available_backends
+    from moe_backends.resolution import Resolution as Resolution
 
 # vLLM and pytest import this package in every process, so each name loads on first use.
 _HOMES = {
@@ -25,12 +26,13 @@ _HOMES = {
     "FallbackWarning": "errors",
     "MoE": "layer",
     "MoEConfig": "config",
-    "Resolution": "factory",
+    "Resolution": "resolution",
     "Routing": "config",
     "UnsupportedError": "errors",
     "Weights": "call",
     "available_backends": "registry",
     "create_moe": "factory",
+    "quantize_nvfp4": "quantize",
     "resolve": "factory",
     "use_backend": "factory",
 }

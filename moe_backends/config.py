@@ -13,6 +13,8 @@ from pydantic import (
     model_validator,
 )
 
+from moe_backends.hadamard import ROTATED
+
 QuantMode = Literal["none", "fp8_block", "fp8_channel", "fp8_tensor", "mxfp4", "nvfp4", "int4"]
 Activation = Literal["swiglu", "geglu", "geglu_tanh", "relu2", "situ"]
 Scoring = Literal["softmax", "sigmoid", "sqrtsoftplus"]
@@ -24,6 +26,7 @@ _OPTIONS_OF = {
     ("activation", "swiglu"): ("swiglu_alpha", "swiglu_beta"),
     ("activation", "situ"): ("situ_beta", "situ_linear_beta"),
     ("quant", "int4"): ("group_size", "zero_points", "scale_dtype"),
+    ("quant", "nvfp4"): ("hadamard",),
 }
 
 
@@ -66,6 +69,8 @@ class MoEConfig(BaseModel):
     """Whether each group of `int4` weights stores its zero point."""
     scale_dtype: FloatType | None = None
     """Of `int4` scales, where it is not `dtype`."""
+    hadamard: bool = False
+    """Whether every 16 `nvfp4` weights of a row are stored rotated. Activations then are too."""
     activation: Activation = "swiglu"
     swiglu_limit: PositiveFloat | None = None
     """Clamps the gate from above, and the up projection on both sides."""
@@ -121,6 +126,8 @@ class MoEConfig(BaseModel):
                     raise ValueError(f"{option} needs the {field} {needed}, not {found}")
         if self.swiglu_limit is not None and self.activation == "situ":
             raise ValueError("situ has bounds of its own, and takes no swiglu_limit")
+        if self.hadamard and (self.hidden_size % ROTATED or self.intermediate_size % ROTATED):
+            raise ValueError(f"hadamard needs sizes that are multiples of {ROTATED}")
         return self
 
     @model_validator(mode="after")

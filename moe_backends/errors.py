@@ -15,3 +15,7 @@ class FallbackWarning(UserWarning):
 
 class BrokenBackendWarning(UserWarning):
     """An installed backend could not be loaded, and is left out."""
+
+
+class TableWarning(UserWarning):
+    """A tuned table is damaged, stale or foreign, and is not used."""

@@ -6,15 +6,16 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
-from moe_backends.arch import device_sm, pick_device, sm_name
-from moe_backends.backends.base import LAST_RESORT, UNLIMITED, Backend
+from moe_backends.arch import RUN_SMS, device_sm, gpu_name, made_current, pick_device, sm_name
+from moe_backends.backends.base import LAST_RESORT, Backend
 from moe_backends.config import MoEConfig
 from moe_backends.errors import FallbackWarning, OverrideError, UnsupportedError
 from moe_backends.registry import AUTO, available_backends, find_backend
+from moe_backends.resolution import Resolution, Span, Tuning, ends
 from moe_backends.settings import OVERRIDE_VARIABLE, settings
 
 if TYPE_CHECKING:
@@ -22,70 +23,70 @@ if TYPE_CHECKING:
 
     from moe_backends.layer import MoE
 
-Span = tuple[type[Backend], range]
+
+def resolve(
+    config: MoEConfig, backend: str = AUTO, sm: int | None = None, gpu: str | None = None
+) -> Resolution:
+    """Choose backends for a layer. It needs no GPU; sm=None is the CPU.
+
+    With a GPU's name it follows that GPU's tuned table. Only an unusable table gives a warning.
+    """
+    return _resolve(config, backend, sm, _tuning(config, sm, gpu), {})
 
 
-@dataclass(frozen=True)
-class Resolution:
-    """Which backend serves each token count of one layer on one kind of device."""
+def resolve_here(config: MoEConfig, backend: str, sm: int | None) -> Resolution:
+    """`resolve` for the current GPU: by its table, and without kernels that prove wrong on it."""
+    gpu = None if sm is None else gpu_name(sm)
+    tuning = _tuning(config, sm, gpu)
+    failed: dict[str, str] = {}
+    while True:
+        resolution = _resolve(config, backend, sm, tuning, failed)
+        # An override has nothing to fall back on, and its tests do their own checking.
+        if gpu is None or sm in RUN_SMS or current_override():
+            return resolution
+        from moe_backends.trials.self_check import wrong_backends
 
-    spans: tuple[Span, ...]
-    """In order, from one token up. Only an override leaves large batches unserved."""
-    rejections: dict[str, str]
-    """Why the requested backend was refused or, for `auto`, why each candidate was."""
-    fallback_message: str | None = None
-    """What to tell a user who does not get what was asked for."""
-
-    def backend_for(self, tokens: int) -> type[Backend]:
-        """The backend that serves a batch of this many tokens."""
-        if tokens < 0:
-            raise ValueError(f"tokens is {tokens}, expected 0 or more")
-        for backend, counts in self.spans:
-            if tokens < counts.stop:
-                return backend
-        raise OverrideError(f"{backend.name} takes at most {counts[-1]} tokens, not {tokens}")
-
-    def why_no_kernel(self, asked_for: type[Backend] | None) -> str | None:
-        """Why the last resort runs although nobody asked for it, or None if it does not."""
-        if all(each.PRIORITY != LAST_RESORT or each is asked_for for each, _ in self.spans):
-            return None
-        reasons = (f"{name}: {why}" for name, why in self.rejections.items())
-        return "; ".join(reasons) or "no backend takes large batches"
-
-    def describe(self) -> str:
-        """One line, such as "densegemm up to 8 tokens, cutlass up to 511, then deepgemm"."""
-        parts = [f"{b.name} up to {counts[-1]}" for b, counts in self.spans if _ends(counts)]
-        last, counts = self.spans[-1]
-        if not parts:
-            return last.name
-        parts[0] += " token" if len(self.spans[0][1]) == 1 else " tokens"
-        return ", ".join(parts if _ends(counts) else [*parts, f"then {last.name}"])
+        if not (wrong := wrong_backends(config, resolution, sm)):
+            return resolution
+        failed |= wrong
 
 
-def resolve(config: MoEConfig, backend: str = AUTO, sm: int | None = None) -> Resolution:
-    """Choose backends for a layer. It needs no GPU and issues no warning; sm=None is the CPU."""
+def _tuning(config: MoEConfig, sm: int | None, gpu: str | None) -> Tuning:
+    if sm is None or gpu is None:
+        return Tuning()
+    from moe_backends.tuning.lookup import find_tuning
+
+    return find_tuning(config, sm, gpu)
+
+
+def _resolve(
+    config: MoEConfig, backend: str, sm: int | None, tuning: Tuning, failed: dict[str, str]
+) -> Resolution:
     requested = find_backend(backend)
     candidates = _candidates()
     reasons = {
         each.name: reason
         for each in ([requested] if requested else []) + candidates
-        if (reason := _rejection(each, config, sm, requested))
+        if (reason := failed.get(each.name) or _rejection(each, config, sm, requested))
     }
     granted = requested if requested and requested.name not in reasons else None
-    spans = _spans(config, granted, [each for each in candidates if each.name not in reasons])
-    every_reason = "; ".join(f"{name}: {reason}" for name, reason in reasons.items())
-    if not spans or _ends(spans[-1][1]):
+    eligible = [each for each in candidates if each.name not in reasons]
+    spans = _spans(config, granted, eligible, tuning)
+    every_reason = _listed(reasons)
+    if not spans or ends(spans[-1][1]):
         batches = f" above {spans[-1][1][-1]} tokens" if spans else ""
         raise UnsupportedError(
             f"no backend can run this layer{batches} on {sm_name(sm)} ({every_reason})"
         )
 
     rejections = {n: why for n, why in reasons.items() if not requested or n == requested.name}
-    resolution = Resolution(spans, rejections)
+    resolution = Resolution(spans, rejections | failed, tuned=tuning.plans)
     if requested and not granted:
         problem = f"{requested.name} cannot run this layer: {reasons[requested.name]}"
     elif sm is not None and any(b.PRIORITY == LAST_RESORT and b is not granted for b, _ in spans):
         problem = f"{backend} has no kernel for this layer on {sm_name(sm)} ({every_reason})"
+    elif failed:
+        problem = _listed(failed)
     else:
         return resolution
     return replace(
@@ -99,7 +100,7 @@ def select(config: MoEConfig, backend: str, sm: int | None, strict: bool = False
     # A backend named in the call stays, or a test's oracle would become the backend under test.
     overridden = override is not None and find_backend(backend) is None
     request = override if override and overridden else backend
-    resolution = resolve(config, request, sm)
+    resolution = resolve_here(config, request, sm)
     if message := resolution.fallback_message:
         if override:
             raise OverrideError(f"{message}, which the override {override!r} forbids")
@@ -125,7 +126,8 @@ def create_moe(
     from moe_backends.layer import MoE
 
     device = pick_device(device)
-    return MoE(config, select(config, backend, device_sm(device), strict), device)
+    with made_current(device):
+        return MoE(config, select(config, backend, device_sm(device), strict), device)
 
 
 @contextmanager
@@ -158,16 +160,23 @@ def _rejection(
 ) -> str | None:
     if backend is not requested and backend.name in settings().disable:
         return "MOEB_DISABLE names it"
-    return backend.rejection(config, sm)
+    if reason := backend.rejection(config, sm):
+        return reason
+    if backend is not requested and sm in backend.EMULATED_SMS:
+        return f"{sm_name(sm)} only emulates its instructions"
+    return None
 
 
 def _spans(
-    config: MoEConfig, granted: type[Backend] | None, eligible: list[type[Backend]]
+    config: MoEConfig, granted: type[Backend] | None, eligible: list[type[Backend]], tuning: Tuning
 ) -> tuple[Span, ...]:
     """Give each token count to the first claim that holds it, up to the first unclaimed one."""
     kernels = [each for each in eligible if each.PRIORITY != LAST_RESORT]
     claims = [(granted, _all_tokens(granted))] if granted else []
     for each in kernels:
+        # A table says nothing of backends that it did not time, so those keep their priority.
+        if each in tuning.plans:
+            claims += [span for span in tuning.winners if span[0] in eligible]
         best = each.best_tokens(config)
         claims.append((each, range(max(best.start, 1), min(best.stop, each.MAX_TOKENS + 1))))
     claims += [(each, _all_tokens(each)) for each in eligible]
@@ -188,5 +197,5 @@ def _all_tokens(backend: type[Backend]) -> range:
     return range(1, backend.MAX_TOKENS + 1)
 
 
-def _ends(counts: range) -> bool:
-    return counts.stop <= UNLIMITED
+def _listed(reasons: dict[str, str]) -> str:
+    return "; ".join(f"{name}: {reason}" for name, reason in reasons.items())

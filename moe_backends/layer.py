@@ -10,11 +10,12 @@ from torch.compiler import is_compiling
 from torch.nn.modules.module import _global_forward_hooks as _GLOBAL_HOOKS
 from torch.nn.modules.module import _global_forward_pre_hooks as _GLOBAL_PRE_HOOKS
 
-from moe_backends.arch import device_sm
+from moe_backends.arch import device_sm, made_current
 from moe_backends.call import Weights
 from moe_backends.config import MoEConfig
-from moe_backends.factory import Resolution
 from moe_backends.formats import get_format
+from moe_backends.quantize import quantize_weights
+from moe_backends.resolution import Resolution
 from moe_backends.runner import Runner
 
 __all__ = ["MoE", "Runner"]
@@ -53,10 +54,13 @@ class MoE(torch.nn.Module):
         w2_zero: Tensor | None = None,
         w13_global_scale: Tensor | None = None,
         w2_global_scale: Tensor | None = None,
+        *,
+        quantize: bool = False,
     ) -> None:
         """Copy weights from any device, in place, so that captured graphs see the new values.
 
-        If a tensor is refused, the layer stays as it was.
+        With `quantize`, w13 and w2 are dense and come without scales. If a tensor is refused, the
+        layer stays as it was.
         """
         given = Weights(
             w13,
@@ -72,6 +76,8 @@ class MoE(torch.nn.Module):
             w13_global_scale,
             w2_global_scale,
         )
+        if quantize:
+            given = self._quantized(given)
         self._check(given)
         for name, stored in self.named_buffers():
             stored.copy_(getattr(given, name).detach())
@@ -111,7 +117,7 @@ class MoE(torch.nn.Module):
 
     def _start(self) -> None:
         self._runner = Runner(self.config, self.resolution, device_sm(self.device))
-        with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
+        with made_current(self.device):
             self._runner.prepare()
         self._gather_buffers()
 
@@ -119,6 +125,13 @@ class MoE(torch.nn.Module):
         # A plain tuple, since looking buffers up on a Module costs a microsecond each.
         self._weights = Weights(**dict(self.named_buffers(remove_duplicate=False)))
         _LAYERS[self.w13.data_ptr()] = self
+
+    def _quantized(self, given: Weights) -> Weights:
+        stored = quantize_weights(self.config, given.w13, given.w2, self.device)
+        for name in stored.keys() - {"w13", "w2"}:
+            if getattr(given, name) is not None:
+                raise ValueError(f"{name} is given, but quantize=True computes it")
+        return given._replace(**stored)
 
     def _check(self, weights: Weights) -> None:
         get_format(self.config.quant).check(self.config, weights)

@@ -13,9 +13,9 @@ from moe_backends.arch import device_sm, sm_name
 from moe_backends.backends.base import Backend
 from moe_backends.call import Call, Weights
 from moe_backends.config import MoEConfig
-from moe_backends.factory import Resolution
 from moe_backends.formats import activation_dtype, get_format
 from moe_backends.formats.spec import mismatch
+from moe_backends.resolution import Resolution
 from moe_backends.routing import route
 from moe_backends.settings import settings
 
@@ -37,7 +37,7 @@ class Runner:
         self.resolution = resolution
         self.sm = sm
         classes = dict.fromkeys(backend for backend, _ in resolution.spans)
-        self.backends = {backend: backend(config, sm) for backend in classes}
+        self.backends = {backend: resolution.build(backend, config, sm) for backend in classes}
         self._dtypes = (activation_dtype(config),)
         self._hidden_size = config.hidden_size
         self._top_k = config.top_k

@@ -19,6 +19,8 @@ class Backend(ABC):
     name: ClassVar[str]
     SUPPORTED_SMS: ClassVar[frozenset[int] | None]
     """None stands for every device, the CPU included."""
+    EMULATED_SMS: ClassVar[frozenset[int]] = frozenset()
+    """Of those, where it is right but slow, and so runs only when asked for."""
     SUPPORTED_QUANT_MODES: ClassVar[frozenset[str]]
     MAX_TOKENS: ClassVar[int] = UNLIMITED
     """Larger batches go to the next backend."""
@@ -53,6 +55,7 @@ class Backend(ABC):
             "a zero point": config.zero_points,
             f"a {config.scale_dtype} scale in a {config.dtype} layer": config.scale_dtype
             not in (None, config.dtype),
+            "a Hadamard rotation": config.hadamard,
             "an expert bias": config.bias,
             "the router weight on the input": config.router_weight_on_input,
         }
@@ -65,6 +68,10 @@ class Backend(ABC):
 
     def prepare(self, tokens: range) -> None:  # noqa: B027
         """Compile or load all that these token counts need, so that `run` never does."""
+
+    def kernel_ranges(self, tokens: range) -> list[range]:
+        """These token counts, cut wherever other kernels take over. A check tries each piece."""
+        return [tokens]
 
     def scratch_bytes(self, tokens: int) -> int:
         """The size of `Call.scratch` for this many tokens."""

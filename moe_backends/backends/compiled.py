@@ -2,13 +2,14 @@
 
 from abc import abstractmethod
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import torch
 
+from moe_backends.arch import KNOWN_SMS, binary_sm, multiprocessors
 from moe_backends.backends.base import Backend
 from moe_backends.call import Call
 from moe_backends.config import MoEConfig
@@ -30,26 +31,35 @@ _MAX_SLOTS = 2**30
 class CompiledBackend(Backend):
     """A backend that is a list of plans, each for a range of token counts."""
 
-    SUPPORTED_SMS = frozenset({90})
+    SUPPORTED_SMS = KNOWN_SMS
     ROUTES_LOGITS = True
 
-    def __init__(self, config: MoEConfig, sm: int | None) -> None:
+    def __init__(
+        self, config: MoEConfig, sm: int | None, tuned: Mapping[int, Plan] | None = None
+    ) -> None:
         super().__init__(config, sm)
         assert sm is not None
         overlaps = "dependent_launch" not in settings().disable
-        plans = self.plans(config, sm)
+        plans = tuned or self.plans(config, sm)
         self._limits = list(plans)
         self._plans = [replace(plan, dependent_launch=overlaps) for plan in plans.values()]
         self._functions: list[Callable[..., None] | None] = [None] * len(plans)
         # Each plan gets at least what the earlier ones did, so scratch never falls with tokens.
         most = [plan.scratch.size(limit) for limit, plan in plans.items()]
         self._least_scratch = list(accumulate(most, max, initial=0))
+        self._multiprocessors = cache(multiprocessors)
+        self._binary_sm = binary_sm(sm)
         self._max_tokens = _MAX_SLOTS // config.top_k
 
     @classmethod
     @abstractmethod
     def plans(cls, config: MoEConfig, sm: int) -> dict[int, Plan]:
         """By the most tokens that each serves, in rising order."""
+
+    @classmethod
+    @abstractmethod
+    def candidates(cls, config: MoEConfig, sm: int, limit: int) -> list[Plan]:
+        """What the autotuner tries for a range of token counts that ends at `limit`."""
 
     @classmethod
     def unsupported(cls, config: MoEConfig, sm: int | None) -> str | None:
@@ -67,9 +77,16 @@ class CompiledBackend(Backend):
         return None
 
     def prepare(self, tokens: range) -> None:
+        for index in self._serving(tokens):
+            self._functions[index] = compiled(self._plans[index], self._binary_sm)
+
+    def kernel_ranges(self, tokens: range) -> list[range]:
+        edges = [self._limits[index] + 1 for index in self._serving(tokens)[:-1]]
+        return [range(*ends) for ends in pairwise([tokens.start, *edges, tokens.stop])]
+
+    def _serving(self, tokens: range) -> range:
         first, last = (bisect_left(self._limits, count) for count in (tokens[0], tokens[-1]))
-        for index in range(first, last + 1):
-            self._functions[index] = compiled(self._plans[index], self.sm)
+        return range(first, last + 1)
 
     def scratch_bytes(self, tokens: int) -> int:
         if tokens > self._max_tokens:
@@ -91,7 +108,7 @@ class CompiledBackend(Backend):
             torch._C._cuda_getCurrentRawStream(device),
             tokens,
             _ROUTES_KINDS[routes.dtype],
-            _multiprocessors(device),
+            self._multiprocessors(device),
             x.data_ptr(),
             out.data_ptr(),
             scratch.data_ptr(),
@@ -100,8 +117,3 @@ class CompiledBackend(Backend):
             0 if padding is None else padding.data_ptr(),
             *[tensor.data_ptr() for tensor in weights if tensor is not None],
         )
-
-
-@cache
-def _multiprocessors(device: int) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count

@@ -1,7 +1,10 @@
 """No sort: each routed expert streams past a few tokens."""
 
+from functools import partial
+from itertools import product
 from typing import get_args
 
+from moe_backends.arch import ADA, AMPERE, CHIPS, HOPPER_FEATURES, KNOWN_SMS
 from moe_backends.backends.compiled import CompiledBackend
 from moe_backends.config import MoEConfig, QuantMode
 from moe_backends.kernels.plan import DensePlan, Plan
@@ -14,6 +17,7 @@ _FEW_NIBBLES, _MOST_NIBBLES = 64 << 20, 240 << 20
 
 class DenseGemmMoE(CompiledBackend):
     name = "densegemm"
+    SUPPORTED_SMS = KNOWN_SMS - AMPERE - ADA
     SUPPORTED_QUANT_MODES = frozenset(get_args(QuantMode))
     MAX_TOKENS = 32
     PRIORITY = 30
@@ -23,6 +27,8 @@ class DenseGemmMoE(CompiledBackend):
         if config.router_weight_on_input and config.top_k > 1:
             # An expert that a token names twice runs once, with the sum of both weights.
             return "the router weight on the input needs a top_k of 1"
+        if config.hadamard:
+            return "a Hadamard rotation is not implemented"
         return super().unsupported(config, sm)
 
     @classmethod
@@ -33,14 +39,28 @@ class DenseGemmMoE(CompiledBackend):
 
     @classmethod
     def plans(cls, config: MoEConfig, sm: int) -> dict[int, Plan]:
-        bits = Projection(config, is_up=True).bits
+        bits, features = Projection(config, is_up=True).bits, CHIPS[sm].features
+        plan = partial(DensePlan, config, features=features)
+        if features.shared_bytes < HOPPER_FEATURES.shared_bytes:
+            # A step of 4-bit weights comes with four lines of each token.
+            return {1: plan(tokens=1), cls.MAX_TOKENS: plan(tokens=4, warps=8 if bits > 4 else 4)}
         # BF16 steps take less arithmetic, and leave a ring the time to get further ahead.
         stages = 3 if bits == 16 else 2
         plans: dict[int, Plan] = {}
         for tokens in (1, 4):
             busy = bits == 4 and tokens * _routed_weights(config) > _FEW_NIBBLES
-            plans[tokens] = DensePlan(config, tokens, warps=16 if busy else 8, stages=stages)
-        return plans | {cls.MAX_TOKENS: DensePlan(config, tokens=8, stages=3 if bits == 8 else 2)}
+            plans[tokens] = plan(tokens, warps=16 if busy else 8, stages=stages)
+        return plans | {cls.MAX_TOKENS: plan(tokens=8, stages=3 if bits == 8 else 2)}
+
+    @classmethod
+    def candidates(cls, config: MoEConfig, sm: int, limit: int) -> list[Plan]:
+        if limit > cls.MAX_TOKENS:
+            return []
+        plans, features = list(cls.plans(config, sm).values()), CHIPS[sm].features
+        if features.shared_bytes == HOPPER_FEATURES.shared_bytes:
+            forms = product((1, 4), ((8, 2), (8, 3), (16, 2)))
+            plans += [DensePlan(config, tokens, *form, features) for tokens, form in forms]
+        return list(dict.fromkeys(plans))
 
 
 def _routed_weights(config: MoEConfig) -> int:

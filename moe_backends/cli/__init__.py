@@ -6,10 +6,11 @@ from moe_backends.cli.bench import bench
 from moe_backends.cli.explain import explain
 from moe_backends.cli.listing import list_backends
 from moe_backends.cli.run import run
+from moe_backends.cli.tune import tune
 from moe_backends.cli.warmup import warmup
 
 app = typer.Typer(
-    help="Explain, check, time and compile mixture-of-experts layers.",
+    help="Explain, check, time, tune and compile mixture-of-experts layers.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -19,4 +20,5 @@ app.command()(explain)
 app.command("list")(list_backends)
 app.command()(run)
 app.command()(bench)
+app.command()(tune)
 app.command()(warmup)

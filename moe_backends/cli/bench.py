@@ -52,6 +52,7 @@ def bench(
         from moe_backends.cli import report, workload
         from moe_backends.cli.floor import Rates
         from moe_backends.cli.measure import measure
+        from moe_backends.trials.inputs import random_weights
 
         device = pick_device()
         if device.type == "cpu" and not models:
@@ -67,7 +68,7 @@ def bench(
         layers = []
         for subject in subjects:
             with console(stderr=True).status("Timing (a kernel's first use compiles it)"):
-                weights = workload.random_weights(subject.config, device)
+                weights = random_weights(subject.config, device)
                 results = [
                     result
                     for name in backends

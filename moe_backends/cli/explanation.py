@@ -5,15 +5,16 @@ from typing import Self
 
 import typer
 
-from moe_backends.arch import sm_name
+from moe_backends.arch import caveat, gpu_name, sm_name
 from moe_backends.backends.base import UNLIMITED
 from moe_backends.cli import report
 from moe_backends.cli.serving import Serving
 from moe_backends.cli.subject import Subject
 from moe_backends.cli.workload import stored_bytes
 from moe_backends.config import MoEConfig
-from moe_backends.factory import Resolution, resolve
+from moe_backends.factory import resolve
 from moe_backends.registry import AUTO, available_backends
+from moe_backends.resolution import Resolution
 from moe_backends.runner import Runner
 
 _SIZES = {"num_experts", "num_global_experts", "top_k", "hidden_size", "intermediate_size"}
@@ -41,11 +42,14 @@ class Explanation:
     scratch_bytes: dict[int, int]
     """By the most tokens in a call."""
     vllm: Serving
+    tuned: bool
+    """Whether a table for this machine's GPU made the choices."""
+    caveat: str | None
 
     @classmethod
     def of(cls, subject: Subject, backend: str, sm: int, token_counts: list[int]) -> Self:
         config = subject.config
-        resolution = resolve(config, backend, sm)
+        resolution = resolve(config, backend, sm, gpu_name(sm))
         runner = Runner(config, resolution, sm)
         return cls(
             model=subject.name,
@@ -59,6 +63,8 @@ class Explanation:
             weight_bytes=stored_bytes(config),
             scratch_bytes={count: runner.max_scratch_bytes(count) for count in token_counts},
             vllm=Serving.foretell(subject, backend, sm),
+            tuned=bool(resolution.tuned),
+            caveat=caveat(sm),
         )
 
     def print(self) -> None:
@@ -77,11 +83,14 @@ class Explanation:
             for count, size in self.scratch_bytes.items()
         ]
         report.print_section(f"{self.model} on {sm_name(self.sm)}", layer)
-        report.print_section("Backends by tokens", [(str(r), r.backend) for r in self.ranges])
+        title = "Backends by tokens" + ", from a tuned table" * self.tuned
+        report.print_section(title, [(str(r), r.backend) for r in self.ranges])
         report.print_section("Not used", self.unused.items())
         report.print_section(
             "Memory of one layer on one rank", [("weights", _size(self.weight_bytes)), *scratch]
         )
+        if self.caveat:
+            typer.echo(self.caveat)
         if vllm.left_to_vllm:
             typer.echo(f"This layer is left to vLLM's own kernels ({vllm.left_to_vllm}):")
         else:

@@ -5,8 +5,8 @@ from typing import Self
 
 import torch
 
-from moe_backends.cli.timing import Graph
 from moe_backends.config import MoEConfig
+from moe_backends.trials.timing import Graph
 
 _READ_BYTES, _MATMUL_SIDE, _LAUNCHES = 2**32, 8192, 128
 _FIRST_WITH_FP8 = (8, 9)

@@ -10,12 +10,13 @@ from moe_backends.backends.base import LAST_RESORT
 from moe_backends.backends.reference import exact
 from moe_backends.call import Weights
 from moe_backends.cli.floor import Rates
-from moe_backends.cli.timing import Inputs, host_microseconds, time_eagerly, time_in_graph
-from moe_backends.cli.workload import random_calls, routed_bytes
+from moe_backends.cli.workload import routed_bytes
 from moe_backends.config import MoEConfig
 from moe_backends.factory import create_moe
 from moe_backends.formats import get_format, relative_error
 from moe_backends.routing import route
+from moe_backends.trials.inputs import random_calls
+from moe_backends.trials.timing import Inputs, host_microseconds, time_eagerly, time_in_graph
 
 _CHECKED_ROWS = 256
 

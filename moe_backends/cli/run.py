@@ -38,6 +38,7 @@ def run(
         from moe_backends.cli import report, workload
         from moe_backends.cli.measure import measure
         from moe_backends.models.checkpoint import read_weights
+        from moe_backends.trials import inputs
 
         config, device = subject.config, pick_device()
         workload.require_memory(config, max(counts), device)
@@ -46,7 +47,7 @@ def run(
             kind = "real"
             weights = Weights._make(t if t is None else t.to(device) for t in stored)
         else:
-            kind, weights = "random", workload.random_weights(config, device)
+            kind, weights = "random", inputs.random_weights(config, device)
         if device.type == "cpu":
             note("No GPU was found, so the layer runs on the CPU, in plain torch.")
 

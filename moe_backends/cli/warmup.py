@@ -40,13 +40,16 @@ def warmup(
         from moe_backends.registry import find_backend
         from moe_backends.runner import Runner
         from moe_backends.settings import settings
+        from moe_backends.tuning.lookup import tuned_gpus
 
         workload.require_plausible(subject.config)
         runners = []
         for config in (form for share in subject.shares for form in served_forms(share)):
-            resolution = resolve(config, backend, sm)
-            if not (reason := resolution.why_no_kernel(find_backend(backend))):
-                runners.append(Runner(config, resolution, sm))
+            # The GPU that will serve may be any that has a table, or one that has none.
+            for name in None, *tuned_gpus(config, sm):
+                resolution = resolve(config, backend, sm, name)
+                if not (reason := resolution.why_no_kernel(find_backend(backend))):
+                    runners.append(Runner(config, resolution, sm))
         if not runners:
             raise CommandError(f"there is no kernel for this layer on {sm_name(sm)} ({reason})")
         if message := runners[0].resolution.fallback_message:

@@ -1,4 +1,4 @@
-"""The weights and inputs that a layer is measured on."""
+"""The memory that a layer takes and reads."""
 
 import math
 
@@ -6,12 +6,11 @@ import torch
 
 from moe_backends.call import Weights
 from moe_backends.cli.console import CommandError
-from moe_backends.cli.timing import Inputs
 from moe_backends.config import MoEConfig
-from moe_backends.formats import activation_dtype, get_format
+from moe_backends.formats import get_format
 from moe_backends.routing import route
+from moe_backends.trials.timing import Inputs
 
-_SEED = 0
 # A larger layer would keep the reference busy for many minutes.
 _CPU_BYTES = 6 * 2**30
 _ABOVE_ANY_GPU = 2**40
@@ -42,29 +41,6 @@ def require_memory(config: MoEConfig, tokens: int, device: torch.device) -> None
             f"this layer needs {needed / 2**30:,.1f} GiB, above the {allowed / 2**30:,.1f} that "
             f"it can have on {device}: take one rank's share with --tp, or fewer --tokens"
         )
-
-
-def random_weights(config: MoEConfig, device: torch.device) -> Weights:
-    generator = torch.Generator(device).manual_seed(_SEED)
-    return Weights(**get_format(config.quant).random(config, device, generator))
-
-
-def random_calls(config: MoEConfig, tokens: int, skew: float, device: torch.device) -> list[Inputs]:
-    """Enough calls, each with its own routes, that the GPU's cache cannot serve the weights."""
-    count = min(max(2048 // tokens, 2), 32) if device.type == "cuda" else 1
-    generator = torch.Generator(device).manual_seed(_SEED + tokens)
-
-    def normal(*shape: int) -> torch.Tensor:
-        return torch.randn(shape, device=device, generator=generator)
-
-    popularity = skew * normal(config.num_experts)
-    return [
-        Inputs(
-            normal(tokens, config.hidden_size).to(activation_dtype(config)),
-            normal(tokens, config.num_experts) + popularity,
-        )
-        for _ in range(count)
-    ]
 
 
 def routed_bytes(config: MoEConfig, weights: Weights, calls: list[Inputs]) -> float:

@@ -84,12 +84,17 @@ class Format(ABC):
         """The largest right `relative_error`; pass a backend's `QUANTIZES_ACTIVATIONS`."""
         return FP8_ACTIVATIONS_ERROR_LIMIT if quantizes_activations else self.ERROR_LIMIT
 
+    def check_dense(self, config: MoEConfig, w13: Tensor, w2: Tensor) -> None:
+        """Raise unless these are the layer's weights in a floating type of 16 bits or more."""
+        for (name, projection), dense in zip(projections(config).items(), (w13, w2), strict=True):
+            wide = isinstance(dense, Tensor) and dense.is_floating_point() and dense.itemsize > 1
+            dtype = dense.dtype if wide else activation_dtype(config)
+            TensorSpec(projection.stack_shape(config.num_experts), dtype).check(name, dense)
+
     def quantize(self, config: MoEConfig, w13: Tensor, w2: Tensor) -> dict[str, Tensor]:
-        """The stored form of dense weights of any floating type."""
+        """The stored form of dense weights."""
+        self.check_dense(config, w13, w2)
         dense = {"w13": w13, "w2": w2}
-        for name, projection in projections(config).items():
-            dtype = dense[name].dtype if dense[name].is_floating_point() else torch.float32
-            TensorSpec(projection.stack_shape(config.num_experts), dtype).check(name, dense[name])
         return self._build(
             config, w13.device, lambda name, part: dense[name][part.start : part.stop]
         )

@@ -44,7 +44,7 @@ def from_e2m1(codes: Tensor) -> Tensor:
 
 
 def to_e2m1(values: Tensor) -> Tensor:
-    """The code of the nearest value."""
+    """The code of the nearest value, and of two the even one."""
     sizes = values.abs().clamp_(max=E2M1_MAX)
-    steps = (2 * sizes).minimum(sizes + 2).minimum(sizes / 2 + 4)
-    return steps.round_().add_(values < 0, alpha=_SIGN)
+    steps = (2 * sizes).round_().minimum(sizes.round() + 2).minimum((sizes / 2).round_() + 4)
+    return steps.add_(values.signbit(), alpha=_SIGN)

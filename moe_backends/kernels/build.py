@@ -4,19 +4,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from cutlass import Int64
+from cutlass import Int32, Int64
 
-from moe_backends.kernels.arguments import Arguments, Routes
+from moe_backends.formats import get_format
+from moe_backends.kernels.arguments import NUMBERS, Arguments, Routes
+from moe_backends.kernels.cast import build_cast
 from moe_backends.kernels.dense import Dense
-from moe_backends.kernels.dsl import larger, loop, parts, select, smaller
+from moe_backends.kernels.dsl import Value, larger, loop, parts, select, smaller, tracing_for
 from moe_backends.kernels.grouped.combine import Combine
 from moe_backends.kernels.grouped.convert import Convert
 from moe_backends.kernels.grouped.persistent import Persistent
 from moe_backends.kernels.grouped.resident import ResidentDown
 from moe_backends.kernels.grouped.route import Route
 from moe_backends.kernels.grouped.sort import Sort
-from moe_backends.kernels.launch import Kernel, compile_layer
-from moe_backends.kernels.plan import DensePlan, GroupedPlan, Plan, ResidentGemm
+from moe_backends.kernels.launch import Kernel, compile_launches
+from moe_backends.kernels.plan import CastPlan, DensePlan, GroupedPlan, Plan, ResidentGemm
 from moe_backends.kernels.routing import has_logits
 
 _BATCH_MULTIPLE = 8
@@ -27,7 +29,7 @@ def kernels(plan: Plan) -> tuple[list[Kernel], list[Kernel]]:
     """In the order of their launches: those that run once, then those that run for each band."""
     if isinstance(plan, DensePlan):
         return [Dense(plan, is_up=True), Dense(plan, is_up=False)], []
-    first: list[Kernel] = [Route(plan), Sort(plan), *[Convert(plan)] * plan.converts_input]
+    first: list[Kernel] = [Route(plan), Sort(plan), *[Convert(plan)] * plan.converts_apart]
     if isinstance(down := plan.down, ResidentGemm):
         return [*first, Persistent(plan, plan.up), ResidentDown(plan, down)], []
     if plan.chained:
@@ -35,19 +37,26 @@ def kernels(plan: Plan) -> tuple[list[Kernel], list[Kernel]]:
     return [*first, Persistent(plan, plan.up)], [Persistent(plan, down), Combine(plan, down)]
 
 
-def build(plan: Plan, sm: int) -> Any:
+def build(plan: Plan | CastPlan, sm: int) -> Any:
+    with tracing_for(plan.features):
+        return build_cast(plan, sm) if isinstance(plan, CastPlan) else _build_layer(plan, sm)
+
+
+def _build_layer(plan: Plan, sm: int) -> Any:
     once, for_each_band = kernels(plan)
     bands = plan.bands if isinstance(plan, GroupedPlan) else 1
+    stored = get_format(plan.config.quant).tensors(plan.config)
+    names = [n for n in Arguments._fields if n not in Arguments._field_defaults or n in stored]
 
-    def launch_all(whole: Arguments, stream: Any) -> None:
-        with _each_batch(plan, whole) as args:
+    def launch_all(values: tuple[Value, ...], stream: Any) -> None:
+        with _each_batch(plan, Arguments(**dict(zip(names, values, strict=True)))) as args:
             for kernel in once:
                 kernel.launch(args, stream)
             with loop(0, bands) as band:
                 for kernel in for_each_band:
                     kernel.launch(args._replace(band=band), stream)
 
-    return compile_layer(launch_all, plan.config, sm)
+    return compile_launches(launch_all, [Int32] * NUMBERS + [Int64] * (len(names) - NUMBERS), sm)
 
 
 @contextmanager

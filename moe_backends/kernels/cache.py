@@ -11,7 +11,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from moe_backends.kernels.plan import Plan
+from moe_backends.kernels.plan import CastPlan, Plan
 from moe_backends.settings import settings
 
 logger = logging.getLogger(__name__)
@@ -21,20 +21,23 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 @cache
-def _toolchain() -> str:
-    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
+def toolchain() -> str:
+    """Changes whenever a plan may compile to other code."""
+    kernels = Path(__file__).parent
+    constants = (kernels.parent / name for name in ("hadamard.py", "formats/nvfp4.py"))
+    sources = [path.read_bytes() for path in (*sorted(kernels.rglob("*.py")), *constants)]
     versions = [version(name) for name in ("nvidia-cutlass-dsl", "apache-tvm-ffi")]
     return f"{hashlib.sha256(b''.join(sources)).hexdigest()} {versions} {platform.machine()}"
 
 
-def entry_path(plan: Plan, sm: int) -> Path:
-    key = hashlib.sha256(f"{plan!r} {_toolchain()}".encode()).hexdigest()[:32]
+def entry_path(plan: Plan | CastPlan, sm: int) -> Path:
+    key = hashlib.sha256(f"{plan!r} {toolchain()}".encode()).hexdigest()[:32]
     return settings().cache_dir / f"sm{sm}-{key}.o"
 
 
 @cache
-def compiled(plan: Plan, sm: int) -> Callable[..., None]:
-    """The plan's function of a stream's handle and the `Arguments`."""
+def compiled(plan: Plan | CastPlan, sm: int) -> Callable[..., None]:
+    """The plan's function of a stream's handle and its arguments."""
     import cutlass.cute
 
     from moe_backends.kernels.build import build

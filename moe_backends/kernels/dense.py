@@ -39,7 +39,7 @@ from moe_backends.kernels.memory import (
 )
 from moe_backends.kernels.numeric import fold, pack
 from moe_backends.kernels.pipeline import Barrier, RingCursor, publish_barriers
-from moe_backends.kernels.plan import SHARED_BYTES, DensePlan
+from moe_backends.kernels.plan import DensePlan
 from moe_backends.kernels.projection import LINE_BYTES, Projection
 from moe_backends.kernels.routed_experts import RoutedExperts
 from moe_backends.kernels.scales import Scales
@@ -97,7 +97,7 @@ class Dense(Kernel[DensePlan]):
         )
         self.shared_bytes = self.shared.fixed
         # The down projection starts beside the up projection, where shared memory lets it.
-        self.blocks_per_sm = 2 if 2 * self.shared_bytes <= SHARED_BYTES else 1
+        self.blocks_per_sm = 2 if 2 * self.shared_bytes <= plan.features.shared_bytes else 1
 
     def grid(self, args: Arguments) -> tuple[Value, Value]:
         return args.multiprocessors, parts(args.tokens, self.plan.tokens)

@@ -6,17 +6,35 @@ code. What must happen on the GPU says so, with `when`, `loop`, `forever` and `V
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from cutlass import Boolean, Float32, Float64, Int32, Int64, Uint32, cute
 from cutlass._mlir import ir
 from cutlass._mlir.dialects import arith, llvm, scf
 
+from moe_backends.arch import Features
+
 Value = Any
 """A traced scalar, or a Python number where it is known at compile time."""
 
 WARP = 32
 _CONSTRAINTS = {Int32: "r", Int64: "l", Float32: "f", Float64: "d", Boolean: "b"}
+_FEATURES: ContextVar[Features] = ContextVar("features")
+
+
+@contextmanager
+def tracing_for(allowed: Features) -> Iterator[None]:
+    token = _FEATURES.set(allowed)
+    try:
+        yield
+    finally:
+        _FEATURES.reset(token)
+
+
+def features() -> Features:
+    """Of the GPU that is being compiled for. Instructions with a stand-in choose by this."""
+    return _FEATURES.get()
 
 
 @contextmanager

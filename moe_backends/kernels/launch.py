@@ -1,25 +1,26 @@
-"""Kernels, and the one host function that launches all of a layer's."""
+"""Kernels, and the one host function that launches all of a plan's."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeAlias, TypeVar
 
 import cutlass
-from cutlass import Int32, Int64, cute
+from cutlass import Int64, cute
 from cutlass.experimental.cuda import TensorMap
 
+from moe_backends.arch import ADA, AMPERE
 from moe_backends.config import MoEConfig
-from moe_backends.formats import get_format
-from moe_backends.kernels.arguments import NUMBERS, Arguments
+from moe_backends.kernels.arguments import Arguments
 from moe_backends.kernels.dsl import Value
-from moe_backends.kernels.plan import Plan
+from moe_backends.kernels.plan import CastPlan, Plan
 
+L = TypeVar("L", bound=Plan | CastPlan)
 P = TypeVar("P", bound=Plan)
 _Map: TypeAlias = cutlass.GridConstant[TensorMap]
 
 
-class Kernel(ABC, Generic[P]):
-    """One launch. `grid` and `tensor_maps` are traced for the host, `run` for the device."""
+class Launch(ABC, Generic[L]):
+    """`grid` and `tensor_maps` are traced for the host, and `run` for the device."""
 
     name: str
     threads: int
@@ -27,32 +28,30 @@ class Kernel(ABC, Generic[P]):
     blocks_per_sm: int = 0
     """Caps the registers so that this many blocks fit."""
     cluster: int = 1
+    shared_percent: int = 0
+    """Of an SM's L1, to be set aside as shared memory."""
 
-    def __init__(self, plan: P) -> None:
-        self.config: MoEConfig = plan.config
-        self.plan: P = plan
-
-    @abstractmethod
-    def grid(self, args: Arguments) -> tuple[Value, Value]: ...
+    def __init__(self, plan: L) -> None:
+        self.plan: L = plan
 
     @abstractmethod
-    def run(self, args: Arguments, *tensor_maps: Any) -> None: ...
+    def grid(self, args: Any) -> tuple[Value, Value]: ...
 
-    def tensor_maps(self, args: Arguments) -> list[TensorMap | None]:
+    @abstractmethod
+    def run(self, args: Any, *tensor_maps: Any) -> None: ...
+
+    def tensor_maps(self, args: Any) -> list[TensorMap | None]:
         """`run` gets these in the same order."""
         return []
 
-    def scratch(self, args: Arguments, name: str) -> Value:
-        """The address of one of the plan's scratch buffers."""
-        return args.scratch + self.plan.scratch.offset(name, Int64(args.tokens))
-
-    def launch(self, args: Arguments, stream: Any) -> None:
+    def launch(self, args: Any, stream: Any) -> None:
+        """`args` is a named tuple."""
         wanted = self.tensor_maps(args)
         tensor_maps = [each for each in wanted if each is not None]
 
         def body(values: tuple[Value, ...], *given: Any) -> None:
             rest = iter(given)
-            self.run(Arguments(*values), *(None if each is None else next(rest) for each in wanted))
+            self.run(args._make(values), *(None if each is None else next(rest) for each in wanted))
 
         entry = (_plain, _with_one_map, _with_two_maps)[len(tensor_maps)]
         entry.set_name_prefix(
@@ -64,11 +63,25 @@ class Kernel(ABC, Generic[P]):
             cluster=[self.cluster, 1, 1] if self.cluster > 1 else None,
             smem=self.shared_bytes,
             min_blocks_per_mp=self.blocks_per_sm,
-            # An SM must drain to change its split of L1 and shared memory, so all ask for one.
-            preferred_smem_carveout=100,
-            use_pdl=self.plan.dependent_launch,
+            preferred_smem_carveout=self.shared_percent,
+            use_pdl=self.plan.dependent_launch and self.plan.features.tma,
             stream=stream,
         )
+
+
+class Kernel(Launch[P]):
+    """One of a layer's launches."""
+
+    # An SM must drain to change its split of L1 and shared memory, so all ask for one.
+    shared_percent = 100
+
+    @property
+    def config(self) -> MoEConfig:
+        return self.plan.config
+
+    def scratch(self, args: Arguments, name: str) -> Value:
+        """The address of one of the plan's scratch buffers."""
+        return args.scratch + self.plan.scratch.offset(name, Int64(args.tokens))
 
 
 @cute.kernel(preprocess=False)
@@ -91,14 +104,10 @@ def _layer(launch_all: cutlass.Constexpr, stream: Any, *values: Any) -> None:
     launch_all(values, stream)
 
 
-def compile_layer(launch_all: Callable[[Arguments, Any], None], config: MoEConfig, sm: int) -> Any:
-    """A function of a stream's handle and the layer's `Arguments`. Needs no GPU."""
-    stored = get_format(config.quant).tensors(config)
-    names = [n for n in Arguments._fields if n not in Arguments._field_defaults or n in stored]
-
-    def named(values: tuple[Value, ...], stream: Any) -> None:
-        launch_all(Arguments(**dict(zip(names, values, strict=True))), stream)
-
-    values = [(Int32 if at < NUMBERS else Int64)(0) for at in range(len(names))]
-    options = f"--enable-tvm-ffi --gpu-arch sm_{sm}a"
-    return cute.compile(_layer, named, cute.runtime.make_fake_stream(), *values, options=options)
+def compile_launches(
+    launch_all: Callable[[tuple[Value, ...], Any], None], types: Sequence[Any], sm: int
+) -> Any:
+    """A function of a stream's handle and of values of these types. Needs no GPU."""
+    stream, values = cute.runtime.make_fake_stream(), [kind(0) for kind in types]
+    options = f"--enable-tvm-ffi --gpu-arch sm_{sm}{'' if sm in AMPERE | ADA else 'a'}"
+    return cute.compile(_layer, launch_all, stream, *values, options=options)

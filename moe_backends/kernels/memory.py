@@ -12,12 +12,20 @@ from moe_backends.kernels.dsl import (
     as_float,
     asm,
     element,
+    features,
     operand_list,
     select,
 )
+from moe_backends.kernels.threads import from_lane, lane_index
 
-EVICT_NORMAL, EVICT_FIRST = 0x1000_0000_0000_0000, 0x12F0_0000_0000_0000
-"""L2 policies, as `createpolicy` encodes them."""
+_POLICIES = {"evict_normal": 0x1000_0000_0000_0000, "evict_first": 0x12F0_0000_0000_0000}
+"""As `createpolicy` encodes them on GPUs with TMA."""
+
+
+def l2_policy(name: str) -> Value:
+    if features().tma:
+        return Int64(_POLICIES[name])
+    return asm(f"createpolicy.fractional.L2::{name}.b64 $0, 1.0;", outputs=[Int64], pure=True)[0]
 
 
 def shared_base() -> Value:
@@ -31,6 +39,8 @@ def in_block(address: Value, rank: Value) -> Value:
 
 
 def load_from_block(address: Value, rank: Value, only_if: Value) -> Value:
+    if not features().clusters:
+        return load_int(address, only_if)
     there = in_block(address, rank)
     return asm("ld.shared::cluster.b32 $0, [$1];", there, update=[0], only_if=only_if)[0]
 
@@ -59,7 +69,12 @@ def load_words(
 def load_last_use(address: Value, only_if: Value) -> list[Value]:
     """16 global bytes that nobody reads again, so they should displace nothing in L2."""
     text = f"ld.global.cg.L2::cache_hint.v4.b32 {operand_list(0, 4)}, [$4], $5;"
-    return asm(text, address, Int64(EVICT_FIRST), update=[0] * 4, only_if=only_if)
+    return asm(text, address, l2_policy("evict_first"), update=[0] * 4, only_if=only_if)
+
+
+def prefetch(address: Value, size: int, only_if: Value) -> None:
+    """Have the TMA unit bring aligned bytes to L2."""
+    asm(f"cp.async.bulk.prefetch.L2.global [$0], {size};", address, only_if=only_if)
 
 
 def discard_line(address: Value, only_if: Value) -> None:
@@ -109,19 +124,25 @@ def load_spread(address: Value, total: int, kind: Any) -> list[Value]:
 
 
 def atomic(operation: str, address: Value, value: Value, only_if: Value | None = None) -> Value:
-    """`add.s32`, `min.s32` or `or.b32`; returns what was there."""
+    """Such as `add.s32` or `or.b32`; returns what was there."""
     text = f"atom.relaxed.gpu.{_space(address)}.{operation} $0, [$1], $2;"
     return asm(text, address, value, update=[0], only_if=only_if)[0]
 
 
-def load_matrices(address: Value) -> list[Value]:
-    """Four 8x8 matrices of 16-bit values. Lane l names row l % 8 of matrix l // 8."""
-    text = f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {operand_list(0, 4)}, [$4];"
-    return asm(text, address, outputs=[Int32] * 4)
+def load_matrices(address: Value, count: int = 4) -> list[Value]:
+    """8x8 matrices of 16-bit values. Lane l names row l % 8 of matrix l // 8."""
+    text = f"ldmatrix.sync.aligned.m8n8.x{count}.shared.b16 {operand_list(0, count)}, [${count}];"
+    return asm(text, address, outputs=[Int32] * count)
 
 
 def store_transposed(address: Value, matrices: Sequence[Value]) -> None:
     """One, two or four 8x8 matrices, to rows that lanes name as in `load_matrices`."""
+    if not features().tma:
+        lane, text = lane_index(), "movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;"
+        for index, matrix in enumerate(matrices):
+            row = from_lane(address, 8 * index + (lane >> 2))
+            store(row + 4 * (lane & 3), *asm(text, matrix, outputs=[Int32]))
+        return
     form = f"x{len(matrices)}.trans"
     text = f"stmatrix.sync.aligned.m8n8.{form}.shared.b16 [$0], {operand_list(1, len(matrices))};"
     asm(text, address, *matrices)
@@ -147,6 +168,16 @@ def copy_part(target: Value, source: Value, size: int, real_bytes: Value, only_i
     """Like `copy_async`, with zeros after `real_bytes`. The rest of the line goes to L2."""
     text = f"cp.async.{'ca' if size < 16 else 'cg'}.shared.global.L2::128B [$0], [$1], {size}, $2;"
     asm(text, target, source, real_bytes, only_if=only_if)
+
+
+def copy_ahead(target: Value, source: Value, size: int, real: Value, policy: Value) -> None:
+    """Like `copy_async`, for a row whose next line is wanted soon."""
+    level = "ca" if size < 16 else "cg"
+    text = f"cp.async.{level}.shared.global.L2::cache_hint.L2::256B [$0], [$1], {size}"
+    if real is True:
+        asm(f"{text}, $2;", target, source, policy)
+    else:
+        asm(f"{text}, $2, $3;", target, source, select(real, size, 0), policy)
 
 
 def piece_of_row(row: Value, offset: Value, length: int, step: int) -> tuple[Value, Value]:

@@ -15,11 +15,11 @@ _SWIZZLED_ROWS = 0x4000_0040
 def warp_mma(
     sums: Sequence[Value], a: Sequence[Value], b: Sequence[Value], dtype: str
 ) -> list[Value]:
-    """sums + A B for a 16x16 A and a 16x8 B."""
-    kind = PTX_TYPES[dtype]
+    """sums + A B for 16 rows of A, 8 rows of B, and 32 bytes of each row."""
+    depth, kind = (32, dtype) if dtype == "e4m3" else (16, PTX_TYPES[dtype])
     d = operand_list(0, 4)
     text = (
-        f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32"
+        f"mma.sync.aligned.m16n8k{depth}.row.col.f32.{kind}.{kind}.f32"
         f" {d}, {operand_list(4, 4)}, {operand_list(8, 2)}, {d};"
     )
     return asm(text, *a, *b, update=sums)

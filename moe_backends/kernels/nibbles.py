@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from cutlass import Int32
 
 from moe_backends.kernels.dsl import Value, as_float, asm, select
-from moe_backends.kernels.numeric import PTX_TYPES, pack, permute, unpack, widen_e4m3
+from moe_backends.kernels.numeric import on_pairs, pack, permute, unpack, widen_e4m3
 from moe_backends.kernels.projection import NIBBLE_RUN, Projection
 from moe_backends.kernels.scales import Scales
 from moe_backends.kernels.threads import from_partner, lane_index
@@ -73,7 +73,7 @@ class RowDecoder:
         text = (
             f"{{ .reg .b16 h<2>; .reg .b32 k; mov.b32 {{h0, h1}}, $2;"
             f" mov.b32 k, {{h{side}, h{side}}};"
-            f" {operation}.rn.{PTX_TYPES[self.dtype]}x2 $0, $1, k{', $3' * len(plus)}; }}"
+            f" {on_pairs(operation, self.dtype, '$1', 'k', *['$3'] * len(plus))} }}"
         )
         return asm(text, pair, both, *plus, outputs=[Int32], pure=True)[0]
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from cutlass import Float32, Int32
 
-from moe_backends.kernels.dsl import Value, as_float, asm
+from moe_backends.kernels.dsl import Value, as_float, asm, features
 
 PTX_TYPES = {"bfloat16": "bf16", "float16": "f16"}
 
@@ -17,6 +17,20 @@ def _float(instruction: str, *inputs: Value) -> Value:
 
 def fma(a: Value, b: Value, c: Value) -> Value:
     return _float("fma.rn.f32", a, b, c)
+
+
+def product(a: Value, b: Value) -> Value:
+    """Rounded on its own, and never fused with a sum."""
+    return _float("mul.rn.f32", a, b)
+
+
+def quotient(a: Value, b: Value) -> Value:
+    """Rounded correctly, as torch does it."""
+    return _float("div.rn.f32", a, b)
+
+
+def maximum_or_nan(a: Value, b: Value) -> Value:
+    return _float("max.NaN.f32", a, b)
 
 
 def maximum(a: Value, b: Value) -> Value:
@@ -93,6 +107,7 @@ def unpack(words: Sequence[Value], dtype: str) -> list[Value]:
 
 def pack_e4m3(values: Sequence[Value]) -> Value:
     """Round four floats to one word of FP8."""
+    assert features().fp8
     text = (
         "{ .reg .b16 a, b; cvt.rn.satfinite.e4m3x2.f32 a, $2, $1;"
         " cvt.rn.satfinite.e4m3x2.f32 b, $4, $3; mov.b32 $0, {a, b}; }"
@@ -100,15 +115,26 @@ def pack_e4m3(values: Sequence[Value]) -> Value:
     return asm(text, *values, outputs=[Int32], pure=True)[0]
 
 
+def on_pairs(operation: str, dtype: str, a: str, b: str, *plus: str) -> str:
+    """PTX that sets $0 to the `mul`, `sub` or `fma` of registers that hold two 16-bit values."""
+    if operation == "fma" or dtype == "float16" or features().tma:
+        return f"{operation}.rn.{PTX_TYPES[dtype]}x2 $0, {', '.join([a, b, *plus])};"
+    # Older GPUs have only the fused form. Adding -0, or multiplying by -1, changes no digit.
+    constant, terms = {"mul": (0x8000, f"{a}, {b}, c"), "sub": (0xBF80, f"{b}, c, {a}")}[operation]
+    return f".reg .b32 c; mov.b32 c, {constant * 0x1_0001}; fma.rn.bf16x2 $0, {terms};"
+
+
 def widen_e4m3(word: Value, half: int, dtype: str) -> Value:
     """The two FP8 values in one half of a word as 16-bit ones, exactly."""
-    if dtype == "float16":
+    if dtype == "float16" and features().fp8:
         text = f"{{ .reg .b16 h<2>; mov.b32 {{h0, h1}}, $1; cvt.rn.f16x2.e4m3x2 $0, h{half}; }}"
     else:
-        # No instruction converts to BF16. Sign-extend each byte, shift its exponent and mantissa
-        # to BF16's places, and make up the difference in exponent bias by a factor of 2^120.
+        # No instruction does it. Sign-extend each byte, shift its exponent and mantissa to their
+        # new places, and make up the difference in exponent bias by a factor of 2^120 or 2^8.
+        shift, kept, factor = (4, 0x87F0, 0x7B80) if dtype == "bfloat16" else (7, 0xBF80, 0x5C00)
         text = (
-            f"{{ .reg .b32 v, k; prmt.b32 v, $1, 0, {(0x9180, 0xB3A2)[half]}; shl.b32 v, v, 4;"
-            " and.b32 v, v, 0x87F087F0; mov.b32 k, 0x7B807B80; mul.rn.bf16x2 $0, v, k; }"
+            f"{{ .reg .b32 v, k; prmt.b32 v, $1, 0, {(0x9180, 0xB3A2)[half]};"
+            f" shl.b32 v, v, {shift}; and.b32 v, v, {kept * 0x1_0001};"
+            f" mov.b32 k, {factor * 0x1_0001}; {on_pairs('mul', dtype, 'v', 'k')} }}"
         )
     return asm(text, word, outputs=[Int32], pure=True)[0]

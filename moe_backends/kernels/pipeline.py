@@ -2,7 +2,7 @@
 
 from cutlass import Int32
 
-from moe_backends.kernels.dsl import Value, Variable, asm, repeat_while, select
+from moe_backends.kernels.dsl import Value, Variable, asm, features, repeat_while, select
 from moe_backends.kernels.memory import in_block
 
 BARRIER_BYTES = 8
@@ -18,12 +18,12 @@ class Barrier:
         asm(f"mbarrier.init.shared.b64 [$0], {arrivals};", self.address, only_if=only_if)
 
     def wait(self, phase: Value) -> None:
-        asm(
-            "{ .reg .pred done; WAIT: mbarrier.try_wait.parity.shared.b64 done, [$0], $1;"
-            " @!done bra WAIT; }",
-            self.address,
-            phase,
-        )
+        if features().tma:
+            text = "mbarrier.try_wait.parity.shared.b64 done, [$0], $1;"
+        else:
+            # This test returns at once, and a warp that spun on it would slow those that work.
+            text = "mbarrier.test_wait.parity.shared.b64 done, [$0], $1; @!done nanosleep.u32 20;"
+        asm(f"{{ .reg .pred done; WAIT: {text} @!done bra WAIT; }}", self.address, phase)
 
     def arrive(self, only_if: Value | None = None) -> None:
         asm("mbarrier.arrive.shared.b64 _, [$0];", self.address, only_if=only_if)
@@ -48,7 +48,8 @@ class Barrier:
 
 def publish_barriers() -> None:
     """Make newly initialized barriers visible to the TMA unit."""
-    asm("fence.mbarrier_init.release.cluster;")
+    if features().tma:
+        asm("fence.mbarrier_init.release.cluster;")
 
 
 def read_counter(address: Value) -> Value:

@@ -1,10 +1,11 @@
 """Everything that one compiled layer depends on, and the memory it needs. Plain data."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
+from moe_backends.arch import HOPPER_FEATURES, Features
 from moe_backends.config import MoEConfig
 from moe_backends.kernels.layout import Layout, ceil_div, round_up
 from moe_backends.kernels.projection import ACTIVATION_GROUP, LINE_BYTES, NIBBLE_RUN, Projection
@@ -16,11 +17,10 @@ MAX_GROUPS = 32
 SIZE_MULTIPLE = 16
 MAX_BANDS = 7
 DECODE_TOKENS = 256
-"""Up to this batch the sort has a warp for each token, and routes for itself."""
+"""Up to this batch, a launch fewer is worth more than the best tiles."""
 OPERAND_A_TOKENS = 128
 """That two warpgroups hold, where the tokens are operand A."""
 
-SHARED_BYTES = 227 * 1024
 _MAX_STAGES = 8
 _BARRIER_AREA = 512
 
@@ -44,6 +44,11 @@ class Tile:
     """That multiply. Four hide each other's decoding, and have half the registers."""
 
     @property
+    def label(self) -> str:
+        size = f"{self.weight_rows}x{self.tokens}{self.weights_operand}"
+        return size + " in pairs" * (self.cluster > 1)
+
+    @property
     def mma_threads(self) -> int:
         return self.warpgroups * WARPGROUP
 
@@ -62,6 +67,7 @@ class _StagedGemm(ABC):
     """A projection whose weights pass through as many stages as shared memory has room for."""
 
     projection: Projection
+    features: Features = field(default=HOPPER_FEATURES, kw_only=True)
 
     @abstractmethod
     def _shared(self, stages: int) -> Layout: ...
@@ -69,7 +75,7 @@ class _StagedGemm(ABC):
     @cached_property
     def stages(self) -> int:
         counts = range(1, _MAX_STAGES + 1)
-        return sum(self._shared(stages).fixed <= SHARED_BYTES for stages in counts)
+        return sum(self._shared(stages).fixed <= self.features.shared_bytes for stages in counts)
 
     @cached_property
     def shared(self) -> Layout:
@@ -85,12 +91,21 @@ class GroupedGemm(_StagedGemm):
     """Ranges of the output's columns, one to a launch."""
 
     @property
+    def label(self) -> str:
+        return self.tile.label + " by lines" * self.projection.whole_lines
+
+    @property
     def weight_bytes(self) -> int:
         return self.tile.weight_rows * self.projection.step_bytes
 
     @property
     def stage_bytes(self) -> int:
         return self.weight_bytes + self.tile.tokens * self.projection.activation_step_bytes
+
+    @property
+    def lanes_copy(self) -> bool:
+        """Whether the lanes of the warp that fetches weights have copies of their own."""
+        return self.projection.has_scales or not self.features.tma
 
     @cached_property
     def stage_scales(self) -> Layout:
@@ -126,10 +141,11 @@ class GroupedGemm(_StagedGemm):
             "overflow": 2 * self.tile.overflow * self.columns * 2,
         }
         # The projections may share a launch, so each has its own place for barriers, at the end.
-        spare = SHARED_BYTES - 2 * _BARRIER_AREA - sum(buffers.values())
+        room = self.features.shared_bytes
+        spare = room - 2 * _BARRIER_AREA - sum(buffers.values())
         return Layout(
             **buffers,
-            unused=spare + _BARRIER_AREA * self.projection.is_up if spare >= 0 else SHARED_BYTES,
+            unused=spare + _BARRIER_AREA * self.projection.is_up if spare >= 0 else room,
             full=8 * stages,
             empty=8 * stages,
             jobs=16 * (stages + 1),
@@ -148,6 +164,7 @@ class ResidentGemm(_StagedGemm):
 
     rows: int
     """That a block has room for."""
+    label = "resident"
     columns = 64
     tile = Tile(columns, (64,), "B", read_once=True)
     band_bytes = 8 << 20
@@ -200,6 +217,15 @@ class GroupedPlan:
         return self.up.projection.config
 
     @property
+    def label(self) -> str:
+        """Tells a backend's candidates apart. Tuned tables store it."""
+        return f"up {self.up.label}, down {self.down.label}{', chained' * self.chained}"
+
+    @property
+    def features(self) -> Features:
+        return self.up.features
+
+    @property
     def fp8_activations(self) -> bool:
         return self.up.projection.fp8_activations
 
@@ -211,6 +237,11 @@ class GroupedPlan:
     @property
     def converts_input(self) -> bool:
         return self.fp8_activations or self.interleaves
+
+    @property
+    def converts_apart(self) -> bool:
+        """Whether that takes a launch of its own."""
+        return self.converts_input and not self.chained
 
     @property
     def input_buffer(self) -> str:
@@ -267,7 +298,12 @@ class DensePlan:
     warps: int = 8
     stages: int = 2
     """Of each warp's own ring. A deeper one only lengthens the queues that others wait in."""
+    features: Features = HOPPER_FEATURES
     dependent_launch: bool = True
+
+    @property
+    def label(self) -> str:
+        return f"{self.tokens} at a time, {self.warps} warps, {self.stages} stages"
 
     @cached_property
     def scratch(self) -> Layout:
@@ -276,3 +312,13 @@ class DensePlan:
 
 
 Plan = GroupedPlan | DensePlan
+
+
+@dataclass(frozen=True)
+class CastPlan:
+    """Find a tensor's peak, then cast it to NVFP4."""
+
+    dtype: str
+    rotates: bool
+    features: Features
+    dependent_launch: bool = True

@@ -93,7 +93,13 @@ class Router:
         )
         """Of one warp."""
 
-    def route(self, args: Arguments, token: Value, shared: Value) -> tuple[Value, Value]:
+    def route(
+        self,
+        args: Arguments,
+        token: Value,
+        shared: Value,
+        after_loads: Callable[[], None] = lambda: None,
+    ) -> tuple[Value, Value]:
         """Lane j below top_k gets the token's j-th expert, -1 for padding, and its weight."""
         routing, lane = self.routing, lane_index()
         group, place = split(lane, self.group_lanes)
@@ -104,6 +110,7 @@ class Router:
             bias = self._load_run(args.correction_bias, first, held, "float32")
         logits = self._load_logits(args, token, first, held)
         logits = self._mask([maximum(logit, _LOWEST) for logit in logits], held)
+        after_loads()
 
         softmax = routing.scoring == "softmax"
         # Renormalizing divides by the chosen scores' sum anyway, so theirs need no other.

@@ -56,18 +56,22 @@ class Scales(NamedTuple):
         """The tile's columns that share a block scale."""
         return min(self.tile.projection.config.scale_block, self.tile.columns)
 
+    def _block_of(self, lane: Value) -> tuple[Value, Value, Value, Value]:
+        """The group of columns, part and half of a lane's block scale, and whether it has one."""
+        rest, half = split(lane, self.tile.projection.halves)
+        group, part = split(rest, self.tile.projection.parts_per_step)
+        return group, part, half, group < self.tile.columns // self.block_columns
+
     def _fetch_blocks(self, source: Value, place: Place) -> None:
         tile, projection, lane = self.tile, self.tile.projection, lane_index()
         block = projection.config.scale_block
         rows, columns = parts(projection.columns, block), parts(projection.depth, block)
-        rest, half = split(lane, projection.halves)
-        group, part = split(rest, projection.parts_per_step)
+        group, part, half, wanted = self._block_of(lane)
         # Past an edge the weights are zeros, and any finite scale will do.
         first = place.tile * tile.columns + group * self.block_columns
         row = smaller(split(first, block)[0], rows - 1)
         column = smaller(place.step * projection.parts_per_step + part, columns - 1)
         index = ((place.expert * projection.halves + half) * rows + row) * columns + column
-        wanted = group < tile.columns // self.block_columns
         copy_async(self._at("blocks") + 4 * lane, element(source, index, 4), 4, wanted)
 
     def _stored_row(self, place: Place, index: Value) -> tuple[Value, Value]:
@@ -103,15 +107,11 @@ class Scales(NamedTuple):
                 target + first * table.slot, source, table.piece, select(real, size, 0), wanted
             )
 
-    def parts_are_alike(self) -> Value:
+    def parts_are_alike(self, lane: Value) -> Value:
         """Whether no block scale changes within this step. A whole warp calls this."""
-        projection, lane, first = self.tile.projection, lane_index(), self._at("blocks")
-        rest = split(lane, projection.halves)[0]
-        group, part = split(rest, projection.parts_per_step)
-        real = group < self.tile.columns // self.block_columns
-        own, at_start = (
-            load_int(first + 4 * at, real) for at in (lane, lane - part * projection.halves)
-        )
+        first, (_, part, _, real) = self._at("blocks"), self._block_of(lane)
+        places = lane, lane - part * self.tile.projection.halves
+        own, at_start = (load_int(first + 4 * at, real) for at in places)
         return ballot(own != at_start) == 0
 
     def blocks(self, column: Value, half: Value, part: Value, count: int = 1) -> list[Value]:

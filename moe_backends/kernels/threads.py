@@ -5,11 +5,14 @@ from contextlib import AbstractContextManager
 
 from cutlass import Boolean, Int32, cute
 
-from moe_backends.kernels.dsl import WARP, Value, asm, parts, select, split, when
+from moe_backends.kernels.dsl import WARP, Value, asm, features, parts, select, split, when
 
 
 def thread_index() -> Value:
-    return cute.arch.thread_idx()[0]
+    if features().warpgroup_mma:
+        return cute.arch.thread_idx()[0]
+    # Read anew each time, so that what follows from it does not sit in registers across loops.
+    return asm("mov.u32 $0, %tid.x;", outputs=[Int32])[0]
 
 
 def lane_index() -> Value:
@@ -97,28 +100,38 @@ def sync_team(barrier: Value, threads: int) -> None:
 
 
 def cluster_rank() -> Value:
+    """Without clusters, a block stands for one of its own."""
+    if not features().clusters:
+        return Int32(0)
     return asm("mov.u32 $0, %cluster_ctarank;", outputs=[Int32], pure=True)[0]
 
 
 def arrive_in_cluster(publish: bool) -> None:
     """With `publish`, the other blocks see this thread's writes after their wait."""
-    asm(f"barrier.cluster.arrive.{'release' if publish else 'relaxed'};")
+    if features().clusters:
+        asm(f"barrier.cluster.arrive.{'release' if publish else 'relaxed'};")
 
 
 def wait_for_cluster() -> None:
-    asm("barrier.cluster.wait;")
+    if features().clusters:
+        asm("barrier.cluster.wait;")
+    else:
+        sync_block()
 
 
 def wait_for_inputs() -> None:
     """Block until the stream's previous kernel has ended and its writes are visible."""
-    asm("griddepcontrol.wait;")
+    if features().tma:
+        asm("griddepcontrol.wait;")
 
 
 def start_next_kernel() -> None:
     """Let the next kernel start beside this one, once every block has said so."""
-    asm("griddepcontrol.launch_dependents;")
+    if features().tma:
+        asm("griddepcontrol.launch_dependents;")
 
 
 def set_registers(count: int, more: bool) -> None:
     """Move registers between a block's warpgroups."""
-    asm(f"setmaxnreg.{'inc' if more else 'dec'}.sync.aligned.u32 {count};")
+    if features().warpgroup_mma:
+        asm(f"setmaxnreg.{'inc' if more else 'dec'}.sync.aligned.u32 {count};")

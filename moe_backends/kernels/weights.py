@@ -7,11 +7,19 @@ from cutlass import Int64, Uint8
 from cutlass.experimental import cuda
 
 from moe_backends.kernels.arguments import Arguments
-from moe_backends.kernels.dsl import WARP, Value, asm, element, loop, operand_list, select, split
+from moe_backends.kernels.dsl import (
+    WARP,
+    Value,
+    asm,
+    element,
+    features,
+    operand_list,
+    select,
+    split,
+)
 from moe_backends.kernels.memory import (
-    EVICT_FIRST,
-    EVICT_NORMAL,
-    copy_async,
+    copy_ahead,
+    l2_policy,
     piece_of_row,
     swizzled,
 )
@@ -91,14 +99,14 @@ class WeightTile:
         return (place.expert * self.projection.halves + half) * columns + column, real
 
     def tensor_map(self, args: Arguments) -> cuda.TensorMap | None:
-        """None where rows start at no multiple of 16 bytes, which TMA needs."""
+        """None without TMA, and where rows start at no multiple of 16 bytes, which it needs."""
         projection = self.projection
         pitch, columns, experts = (
             projection.row_bytes,
             projection.columns,
             projection.config.num_experts,
         )
-        if pitch % 16:
+        if pitch % 16 or not features().tma:
             return None
         # (extent, stride in rows, extent of the box)
         if self.spread:
@@ -158,13 +166,14 @@ class WeightTile:
         place: Place,
         alone: Value = True,
     ) -> None:
-        """Start one step's copy, and arrive once on the barrier. A whole warp calls this.
+        """Start one step's copy, and with TMA arrive once on the barrier. A whole warp calls this.
 
-        Without a map the copies are `copy_async`'s, and the caller awaits them with the scales.
+        Without a map the copies are the lanes' own, and the caller awaits them with the scales.
         """
         if tensor_map is None:
-            self._copy_by_lanes(args, target, place)
-            full.arrive(lane_index() == 0)
+            self._copy_by_lanes(args, target, place, alone)
+            if features().tma:
+                full.arrive(lane_index() == 0)
             return
         with one_lane():
             full.arrive_and_expect(self.bytes)
@@ -178,27 +187,37 @@ class WeightTile:
         if self.cluster > 1:
             first, to_all = cluster_rank() * share, ".multicast::cluster"
             everyone = f" {(1 << self.cluster) - 1},"
-        # Where rows start within a line, two steps read that line.
-        once = self.read_once and self.projection.row_bytes % LINE_BYTES == 0
-        policy = select(once and alone, Int64(EVICT_FIRST), EVICT_NORMAL)
+        policy, space = self._policy(alone), "cluster" if features().clusters else "cta"
         for row in (first + at for at in range(0, share, self._box_rows)):
             at = (place.step * step_bytes, *self._box(place, row))
             text = (
-                f"cp.async.bulk.tensor.{len(at)}d.shared::cluster.global.tile"
+                f"cp.async.bulk.tensor.{len(at)}d.shared::{space}.global.tile"
                 f".mbarrier::complete_tx::bytes{to_all}.L2::cache_hint"
                 f" [$0], [$1, {operand_list(4, len(at))}], [$2],{everyone} $3;"
             )
             asm(text, target + row * step_bytes, _address(tensor_map), full.address, policy, *at)
 
-    def _copy_by_lanes(self, args: Arguments, target: Value, place: Place) -> None:
-        pitch, step_bytes = self.projection.row_bytes, self.projection.step_bytes
-        first, piece = split(lane_index(), step_bytes // 8)
-        with loop(first, self.rows, WARP * 8 // step_bytes) as row:
-            stored, real = self.stored_row(place, *self.locate(row))
-            start, offset = element(self.tensor(args), stored, pitch), place.step * step_bytes
-            source, inside = piece_of_row(start, offset + 8 * piece, pitch, step_bytes)
-            at = target + self.offset(row, piece >> 1) + 8 * (piece & 1)
-            copy_async(at, source, 8, True, inside & real)
+    def _copy_by_lanes(self, args: Arguments, target: Value, place: Place, alone: Value) -> None:
+        projection, policy = self.projection, self._policy(alone)
+        pitch, step_bytes = projection.row_bytes, projection.step_bytes
+        size = 8 if pitch % 16 else 16
+        first, piece = split(lane_index(), step_bytes // size)
+        # A pass of the warp stays within a run, so the passes' sources differ by constants.
+        start = element(self.tensor(args), self.stored_row(place, first, 0)[0], pitch)
+        start, inside = piece_of_row(
+            start, place.step * step_bytes + size * piece, pitch, step_bytes
+        )
+        unit, within = split(size * piece, 16)
+        for row in range(0, self.rows, WARP * size // step_bytes):
+            column, half = self.locate(row)
+            real = self.stored_row(place, column + first, half)[1] & inside
+            at = target + self.offset(row % 8 + first, unit) + within + (row & -8) * step_bytes
+            copy_ahead(at, start + (half * projection.columns + column) * pitch, size, real, policy)
+
+    def _policy(self, alone: Value) -> Value:
+        # Where rows start within a line, two steps read that line.
+        once = self.read_once and self.projection.row_bytes % LINE_BYTES == 0
+        return select(once and alone, l2_policy("evict_first"), l2_policy("evict_normal"))
 
 
 def _address(tensor_map: Any) -> Value:

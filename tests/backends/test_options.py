@@ -60,6 +60,11 @@ def test_kinds_of_int4(case):
     check(case)
 
 
+@on("rotated", targets=[Target("cutlass", "nvfp4"), Target("reference", "nvfp4", "cpu")])
+def test_activations_are_rotated_like_the_weights(case):
+    check(case)
+
+
 @pytest.mark.parametrize("shift", [-40, 40])
 @on("common", targets=both("mxfp4"))
 def test_mxfp4_scales_far_from_one(case, shift):

@@ -7,7 +7,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from moe_backends import MoEConfig, available_backends
-from moe_backends.backends import compiled
+from moe_backends.arch import device_sm, pick_device
 from moe_backends.backends.base import UNLIMITED
 from moe_backends.backends.cutlass import CutlassMoE
 from moe_backends.backends.deepgemm import DeepGemmMoE
@@ -26,11 +26,12 @@ from tests.support.shapes import (
 )
 
 AUTO = [Target("auto", "fp8_block")]
+hopper_only = pytest.mark.skipif(device_sm(pick_device()) != 90, reason="needs SM 90's kernels")
 
 
 @on("common", "experts_160", "one_expert", "experts_384", "narrow", targets=EVERY_KERNEL)
 def test_both_ends_of_every_plan(case):
-    limits = list(case.backend.plans(case.config, 90))[:-1]
+    limits = list(case.backend.plans(case.config, case.sm))[:-1]
     case.check(case.inputs, *limits, *(limit + 1 for limit in limits))
 
 
@@ -44,6 +45,7 @@ def impose(monkeypatch, backend, up_tile, down_tile):
 
 
 @on("all_of_32", "common", targets=GROUPED[:1], worker="-operand")
+@hopper_only
 def test_16_bit_weights_as_operand_b(new_case, monkeypatch):
     impose(monkeypatch, CutlassMoE, Tile(384, (128,), "B"), Tile(256, (128,), "B"))
     case = new_case()
@@ -52,11 +54,12 @@ def test_16_bit_weights_as_operand_b(new_case, monkeypatch):
 
 @pytest.mark.parametrize("blocks", [1, 132, 1000])
 @on("common", "relu2", targets=[GROUPED[2], Target("deepgemm", "fp8_channel")], worker="-pairs")
+@hopper_only
 def test_pairs_of_blocks_on_both_sides_of_each_edge(new_case, monkeypatch, blocks):
     paired = Tile(256, (128, 144), "B", read_once=True, cluster=2)
     impose(monkeypatch, DeepGemmMoE, paired, Tile(256, (128,), "B"))
-    monkeypatch.setattr(compiled, "_multiprocessors", lambda device: blocks)
     case = new_case()
+    case.impose_blocks(monkeypatch, blocks)
 
     def on_the_first_experts(tokens):
         x, ids, shares = case.inputs(tokens)
@@ -72,7 +75,7 @@ def test_pairs_of_blocks_on_both_sides_of_each_edge(new_case, monkeypatch, block
 def test_any_number_of_blocks_gives_the_same_bits(case, monkeypatch, blocks):
     batches = [case.inputs(tokens) for tokens in case.sizes(3, 100, 300, 9000)]
     expected = [case.layer(*batch) for batch in batches]
-    monkeypatch.setattr(compiled, "_multiprocessors", lambda device: blocks)
+    case.impose_blocks(monkeypatch, blocks)
     for batch, result in zip(batches, expected, strict=True):
         assert torch.equal(case.layer(*batch), result)
 
@@ -118,6 +121,7 @@ def overlap(events):
 
 
 @on("common", targets=AUTO, worker="-paths")
+@hopper_only
 def test_fast_paths_are_on_by_default(new_case):
     case = new_case()
     dense, chained, apart = (launches(case, tokens) for tokens in (2, 40, 1000))
@@ -125,6 +129,11 @@ def test_fast_paths_are_on_by_default(new_case):
     assert names(chained) == ["sort", "grouped_chain"]
     assert names(apart) == ["route", "sort", "convert", "grouped_up", "grouped_down", "combine"]
     assert overlap(dense) and overlap(chained) and overlap(apart)
+
+
+@on("common", targets=[Target("auto", "mxfp4")], worker="-paths")
+def test_a_small_batch_converts_its_input_in_the_launch_that_sorts(new_case):
+    assert names(launches(new_case(), 30)) == ["sort", "grouped_chain"]
 
 
 @on("common", targets=AUTO, worker="-paths")
@@ -169,6 +178,7 @@ def test_the_cost_model_makes_the_choices_that_were_measured_best():
 
 
 @on("narrow", targets=GROUPED[::2], worker="-paths")
+@hopper_only
 def test_narrow_experts_combine_in_the_down_projection_until_switched_off(new_case, set_env):
     assert names(launches(new_case(), 2000))[-2:] == ["grouped_up", "resident_down"]
     set_env(MOEB_DISABLE="resident_combine")

@@ -93,7 +93,7 @@ def test_why_a_backend_that_could_run_does_not(model, install, set_env):
 @pytest.mark.parametrize(
     ("changes", "options", "reason"),
     [
-        ({}, ["--sm", 120], "SM 120 is not in"),
+        ({}, ["--sm", 75], "SM 75 is not in"),
         ({"hidden_size": 250}, [], "no multiple of 16"),
         ({"num_local_experts": 60000}, [], "is above 1024"),
         ({"quantization_config": {"quant_method": "mxfp4"}}, ["--tp", 8], "cut the groups"),

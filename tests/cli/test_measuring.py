@@ -3,8 +3,9 @@ import torch
 
 from moe_backends import MoEConfig
 from moe_backends.cli.floor import Rates
-from moe_backends.cli.timing import Inputs, time_in_graph
-from moe_backends.cli.workload import random_calls, random_weights, routed_bytes
+from moe_backends.cli.workload import routed_bytes
+from moe_backends.trials.inputs import random_calls, random_weights
+from moe_backends.trials.timing import Inputs, time_in_graph
 
 CONFIG = MoEConfig(num_experts=32, top_k=2, hidden_size=256, intermediate_size=128)
 EXPERT_WEIGHTS = 3 * 256 * 128

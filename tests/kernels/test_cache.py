@@ -13,6 +13,7 @@ from moe_backends.kernels.plan import DensePlan
 PLAN = DensePlan(MoEConfig(num_experts=4, top_k=2, hidden_size=64, intermediate_size=32), tokens=1)
 WORKER = f"""
 import os, signal, sys
+from moe_backends.arch import Features
 from moe_backends.config import MoEConfig, Routing
 from moe_backends.kernels import build, cache
 from moe_backends.kernels.plan import DensePlan
@@ -57,7 +58,7 @@ def test_an_entry_is_built_once_in_a_private_folder(folder, builds):
 def test_the_key_holds_the_plan_the_sm_and_the_toolchain(monkeypatch):
     paths = {cache.entry_path(PLAN, 90), cache.entry_path(PLAN, 100)}
     paths.add(cache.entry_path(replace(PLAN, dependent_launch=False), 90))
-    monkeypatch.setattr(cache, "_toolchain", cache._toolchain.__wrapped__)
+    monkeypatch.setattr(cache, "toolchain", cache.toolchain.__wrapped__)
     monkeypatch.setattr(cache, "version", lambda name: "99")
     paths.add(cache.entry_path(PLAN, 90))
     monkeypatch.setattr(cache, "__file__", __file__)

@@ -3,6 +3,7 @@
 import torch
 
 from moe_backends import Weights, create_moe, use_backend
+from moe_backends.arch import device_sm
 from moe_backends.backends.reference import exact
 from moe_backends.formats import activation_dtype, get_format, relative_error
 from moe_backends.routing import route
@@ -22,6 +23,7 @@ class Case:
         with use_backend(backend):
             self.layer = create_moe(config, device=device, strict=True)
         self.device = self.layer.device
+        self.sm = device_sm(self.device)
         self.backend, tokens = self.layer.resolution.spans[-1]
         self.max_tokens = tokens[-1]
         self.generator = torch.Generator(self.device)
@@ -35,6 +37,11 @@ class Case:
     @property
     def weights(self):
         return Weights(**self.layer.state_dict())
+
+    def impose_blocks(self, monkeypatch, count):
+        """Launch as if the GPU had this many SMs."""
+        for backend in self.layer._runner.backends.values():
+            monkeypatch.setattr(backend, "_multiprocessors", lambda device: count)
 
     def random_weights(self):
         return self.format.random(self.config, self.device, self.generator)

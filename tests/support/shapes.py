@@ -62,6 +62,7 @@ INT4_OPTIONS = {
     "groups_of_64": _int4(2880, 192, group_size=64, zero_points=True, dtype="float16"),
     "groups_of_128": _int4(2688, 704, group_size=128, scale_dtype="float32"),
 }
+ROTATED = {"rotated": _shape(12, 4, 272, 176, quant="nvfp4", hadamard=True)}
 SHAPES |= OPTIONS | INT4_OPTIONS
 
 
@@ -92,7 +93,7 @@ EVERY_FORMAT = EVERY_KERNEL + CPU
 
 def config_of(shape, target):
     """The shape in the target's format, and narrow on the CPU."""
-    config = SHAPES[shape]
+    config = (SHAPES | ROTATED)[shape]
     changes = {"quant": target.quant}
     if target.quant != "fp8_block":
         changes["scale_block"] = 128

@@ -1,4 +1,4 @@
-"""The launch beside the sort that quantizes the input, or reorders it for 4-bit weights."""
+"""Quantizes the input, or reorders it for 4-bit weights, beside the sort."""
 
 from typing import Any
 
@@ -14,37 +14,51 @@ from moe_backends.kernels.projection import ACTIVATION_GROUP
 from moe_backends.kernels.quantize import GROUP_LANES
 from moe_backends.kernels.threads import start_next_kernel, thread_index, wait_for_inputs
 
-_LOADS = 4
-"""In flight for each thread."""
 
+class Conversion:
+    """The input in shares, one for each of some of a kernel's blocks."""
 
-class Convert(Kernel[GroupedPlan]):
-    name = "convert"
-    threads = 256
+    def __init__(self, kernel: Kernel[GroupedPlan], loads: int) -> None:
+        self.kernel = kernel
+        self._token_groups = parts(kernel.config.hidden_size, ACTIVATION_GROUP)
+        self._share_groups = kernel.threads * loads // GROUP_LANES
 
-    def __init__(self, plan: GroupedPlan) -> None:
-        super().__init__(plan)
-        self._token_groups = parts(self.config.hidden_size, ACTIVATION_GROUP)
-        self._block_groups = self.threads * _LOADS // GROUP_LANES
+    def shares(self, args: Arguments) -> Value:
+        return parts(args.tokens * self._token_groups, self._share_groups)
 
-    def grid(self, args: Arguments) -> tuple[Value, Value]:
-        return parts(args.tokens * self._token_groups, self._block_groups), 1
-
-    def run(self, args: Arguments, *tensor_maps: Any) -> None:
-        x = Rows(args.x, self.config.hidden_size)
-        target = rows_for(self.plan.up.projection, self, args)
-        block, (first, unit) = cute.arch.block_idx()[0], split(thread_index(), GROUP_LANES)
-        start_next_kernel()
-        # The sort starts this launch only after its own wait, so the input is there.
+    def run(self, args: Arguments, share: Value) -> None:
+        kernel, (first, unit) = self.kernel, split(thread_index(), GROUP_LANES)
+        x = Rows(args.x, kernel.config.hidden_size)
+        target = rows_for(kernel.plan.up.projection, kernel, args)
         loads = []
-        for at in range(0, self._block_groups, self.threads // GROUP_LANES):
-            token, group = split(block * self._block_groups + at + first, self._token_groups)
+        for at in range(0, self._share_groups, kernel.threads // GROUP_LANES):
+            token, group = split(share * self._share_groups + at + first, self._token_groups)
             column = group * ACTIVATION_GROUP + unit * 8
             real = (token < args.tokens) & (column < x.columns)
             loads.append((token, column, load_last_use(x.address(token, column), real)))
         for token, column, words in loads:
             real = (token < args.tokens) & (column < target.columns)
-            target.store(token, column, words, self.config.dtype, real)
+            target.store(token, column, words, kernel.config.dtype, real)
+
+
+class Convert(Kernel[GroupedPlan]):
+    """A launch of its own, which small batches do without."""
+
+    name = "convert"
+    threads = 256
+
+    def __init__(self, plan: GroupedPlan) -> None:
+        super().__init__(plan)
+        self._conversion = Conversion(self, loads=4)
+
+    def grid(self, args: Arguments) -> tuple[Value, Value]:
+        return self._conversion.shares(args), 1
+
+    def run(self, args: Arguments, *tensor_maps: Any) -> None:
+        block = cute.arch.block_idx()[0]
+        start_next_kernel()
+        # The sort starts this launch only after its own wait, so the input is there.
+        self._conversion.run(args, block)
         # The next launch waits for this one alone, which must therefore outlast the sort.
         with when(block == 0):
             wait_for_inputs()

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from moe_backends.kernels.activation import activate
-from moe_backends.kernels.dsl import Registers, Value, parts, split
+from moe_backends.kernels.dsl import Registers, Value, features, parts, split
 from moe_backends.kernels.plan import Tile
 from moe_backends.kernels.projection import Projection
 from moe_backends.kernels.threads import from_lane, lane_index
@@ -51,8 +51,8 @@ class Fragments:
         self.weights, self.tokens, self.weights_are_a = weights, tokens, weights_are_a
         self.projection, rows = weights.projection, weights.rows
         self.warpgroup, place = split(warp, 4)
-        # Through a shuffle, or the compiler reads the slow special register between two MMAs.
-        self.lane = from_lane(lane_index(), lane_index())
+        # Through a shuffle, or the compiler reads the slow special register between two WGMMAs.
+        self._lane = from_lane(lane_index(), lane_index()) if features().warpgroup_mma else None
         if weights_are_a:
             self.blocks = rows // (MMA_ROWS * warpgroups)
             # A warpgroup's blocks lie one run apart, so that it has both halves of its columns.
@@ -68,6 +68,10 @@ class Fragments:
             self.warp_weight_row, self.warp_token = 0, self.group_token + 16 * place
         self.registers = self.mma_width(tokens) // 2
         self.sums = [Registers(self.registers) for _ in range(self.blocks)]
+
+    @property
+    def lane(self) -> Value:
+        return lane_index() if self._lane is None else self._lane
 
     def mma_width(self, tokens: int) -> int:
         return tokens if self.weights_are_a else self.block_rows

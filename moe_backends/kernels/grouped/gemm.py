@@ -52,6 +52,7 @@ class Gemm:
             weights.fetch(args, self.tensor_map, stage.weights, stage.full, place, job.alone)
             if self.projection.has_scales:
                 Scales(weights, stage.weight_scales).fetch(args, place)
+            if self.gemm.lanes_copy:
                 stage.full.arrive_after_copies()
             cursor.advance()
         commit_copies()

@@ -2,10 +2,10 @@
 
 from moe_backends.kernels.dsl import Value, either, loop, select
 from moe_backends.kernels.grouped.fragments import Fragments, weight_tile
-from moe_backends.kernels.grouped.multiplier import Multiplier
 from moe_backends.kernels.grouped.stages import Stage
 from moe_backends.kernels.grouped.step import Share, add_step
-from moe_backends.kernels.mma import wait_for_mmas
+from moe_backends.kernels.grouped.warp_multiplier import WarpMultiplier
+from moe_backends.kernels.grouped.warpgroup_multiplier import WarpgroupMultiplier
 from moe_backends.kernels.pipeline import RingCursor
 from moe_backends.kernels.plan import OPERAND_A_TOKENS, GroupedGemm
 from moe_backends.kernels.threads import sync_warp
@@ -21,8 +21,9 @@ class Mainloop:
             weights, tile.tokens, tile.weights_operand == "A", warp, tile.warpgroups
         )
         self.overflow = Fragments(weights, tile.overflow, True, warp) if tile.overflow else None
-        self.multiplier = Multiplier(self.fragments, tile.tokens)
-        self._for_overflow = self.overflow and Multiplier(self.overflow, tile.tokens)
+        kind = WarpgroupMultiplier if gemm.features.warpgroup_mma else WarpMultiplier
+        self.multiplier = kind(self.fragments, tile.tokens)
+        self._for_overflow = self.overflow and kind(self.overflow, tile.tokens)
         self.cursor = RingCursor(gemm.stages)
 
     def run(self, rows: Value, tile: Value) -> Stage:
@@ -75,7 +76,7 @@ class Mainloop:
             if shares:
                 add_step(shares, stage, step)
             if shares and self.multiplier.asynchronous:
-                wait_for_mmas(pending=1)
+                self.multiplier.wait(pending=1)
                 self.release(self._previous_stage(), step > 0)
             else:
                 self.release(stage, step < steps - 1)

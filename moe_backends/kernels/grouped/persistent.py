@@ -1,7 +1,7 @@
 """The persistent, warp-specialized launch of one grouped GEMM, or of both and the combine.
 
-Two or four warpgroups multiply. Of one more, one warp claims jobs and fetches weights by TMA,
-and three gather token rows.
+Two or four warpgroups multiply. Of one more, one warp claims jobs and fetches weights, and
+three gather token rows.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from moe_backends.kernels.grouped.fragments import weight_tile
 from moe_backends.kernels.grouped.gemm import Gemm
 from moe_backends.kernels.launch import Kernel
 from moe_backends.kernels.pipeline import publish_barriers
-from moe_backends.kernels.plan import SHARED_BYTES, WARPGROUP, GroupedGemm, GroupedPlan
+from moe_backends.kernels.plan import WARPGROUP, GroupedGemm, GroupedPlan
 from moe_backends.kernels.threads import (
     arrive_in_cluster,
     set_registers,
@@ -39,12 +39,12 @@ _REGISTERS = {
 
 
 class Persistent(Kernel[GroupedPlan]):
-    shared_bytes = SHARED_BYTES
     blocks_per_sm = 1
 
     def __init__(self, plan: GroupedPlan, *gemms: GroupedGemm) -> None:
         super().__init__(plan)
         self.gemms, self.cluster = gemms, gemms[0].tile.cluster
+        self.shared_bytes = plan.features.shared_bytes
         self.name = "grouped_" + ("chain" if plan.chained else gemms[0].projection.name)
         tiles = [gemm.tile for gemm in gemms]
         small = all(tile.weight_rows * tile.tokens <= 128 * 128 for tile in tiles)

@@ -29,11 +29,11 @@ from moe_backends.kernels.grouped.band_ring import BandRing, join
 from moe_backends.kernels.grouped.combine import load_route, weighted_sum
 from moe_backends.kernels.grouped.direct_epilogue import DirectEpilogue
 from moe_backends.kernels.grouped.fragments import MMA_ROWS, Fragments, weight_tile
-from moe_backends.kernels.grouped.multiplier import Multiplier
 from moe_backends.kernels.grouped.resident_share import Shares
 from moe_backends.kernels.grouped.rows import Rows, rows_for
 from moe_backends.kernels.grouped.stages import Operands
 from moe_backends.kernels.grouped.step import Share, add_step
+from moe_backends.kernels.grouped.warpgroup_multiplier import WarpgroupMultiplier
 from moe_backends.kernels.launch import Kernel
 from moe_backends.kernels.memory import (
     commit_copies,
@@ -221,7 +221,7 @@ class _Block:
         """The warpgroups take a segment's rows in turns, 64 at a time."""
         warpgroup, place = split(warp, 4)
         fragments = Fragments(self.kernel.weights, MMA_ROWS, False, place)
-        multiplier = Multiplier(fragments, self.gemm.rows)
+        multiplier = WarpgroupMultiplier(fragments, self.gemm.rows)
         epilogue = DirectEpilogue(fragments)
         cursor, turn = RingCursor(self.gemm.stages), Variable(warpgroup)
         with loop(0, self.ring.bands) as band:

@@ -3,15 +3,17 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from moe_backends.hadamard import LAYER_SEED, flipped_signs
 from moe_backends.kernels.arguments import Arguments
 from moe_backends.kernels.dsl import Value, element, parts, split
 from moe_backends.kernels.launch import Kernel
 from moe_backends.kernels.memory import store
 from moe_backends.kernels.nibbles import interleaved
-from moe_backends.kernels.numeric import unpack
+from moe_backends.kernels.numeric import pack_all, unpack
 from moe_backends.kernels.plan import GroupedPlan
 from moe_backends.kernels.projection import ACTIVATION_GROUP, Projection
 from moe_backends.kernels.quantize import Piece, store_quantized
+from moe_backends.kernels.rotation import Rotation
 
 
 class Rows(NamedTuple):
@@ -21,6 +23,7 @@ class Rows(NamedTuple):
     """Of one value: 1 for FP8, which has scales."""
     scales: Value = None
     interleaves: bool = False
+    rotates: bool = False
 
     @property
     def pitch(self) -> int:
@@ -38,6 +41,8 @@ class Rows(NamedTuple):
     ) -> None:
         """Eight 16-bit values. Neighbouring lanes hold the next ones, and all call this."""
         target = self.address(row, column)
+        if self.rotates:
+            words = pack_all(Rotation(flipped_signs(LAYER_SEED))(unpack(words, dtype)), dtype)
         if self.size == 1:
             piece = Piece(unpack(words, dtype), target, real)
             store_quantized([piece], self.scale_address(row, column))
@@ -53,4 +58,5 @@ def rows_for(projection: Projection, kernel: Kernel[GroupedPlan], args: Argument
     values = kernel.scratch(args, plan.input_buffer if projection.is_up else name)
     scales = kernel.scratch(args, f"{name}_scales")
     size = 1 if plan.fp8_activations else 2
-    return Rows(values, plan.stored_columns(projection), size, scales, plan.interleaves)
+    columns = plan.stored_columns(projection)
+    return Rows(values, columns, size, scales, plan.interleaves, plan.config.hadamard)

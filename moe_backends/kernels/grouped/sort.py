@@ -3,6 +3,8 @@
 import operator
 from typing import Any
 
+from cutlass import cute
+
 from moe_backends.kernels.arguments import Arguments, Routes
 from moe_backends.kernels.dsl import (
     WARP,
@@ -15,9 +17,14 @@ from moe_backends.kernels.dsl import (
     smaller,
     when,
 )
+from moe_backends.kernels.grouped.convert import Conversion
 from moe_backends.kernels.grouped.handover import Handover
 from moe_backends.kernels.grouped.resident_share import ExpertTable
-from moe_backends.kernels.grouped.route import route_to_scratch
+from moe_backends.kernels.grouped.route import (
+    route_to_scratch,
+    sort_blocks,
+    tokens_that_the_sort_routes,
+)
 from moe_backends.kernels.grouped.schedule import TileTable
 from moe_backends.kernels.launch import Kernel
 from moe_backends.kernels.layout import Layout
@@ -30,7 +37,7 @@ from moe_backends.kernels.memory import (
     store,
 )
 from moe_backends.kernels.numeric import fold
-from moe_backends.kernels.plan import DECODE_TOKENS, MAX_EXPERTS, GroupedPlan, ResidentGemm
+from moe_backends.kernels.plan import MAX_EXPERTS, GroupedPlan, ResidentGemm
 from moe_backends.kernels.routing import Router, has_logits, load_id, local_expert
 from moe_backends.kernels.threads import (
     arrive_in_cluster,
@@ -53,16 +60,20 @@ _WORK_BYTES = 80 << 10
 class Sort(Kernel[GroupedPlan]):
     """One cluster. Each block counts a share of the tokens, and reads the others' counts.
 
-    The order of an expert's rows varies between runs. No result depends on it.
+    The order of an expert's rows varies between runs. No result depends on it. In a chained plan
+    further blocks convert the input, which saves the host a launch.
     """
 
     name = "sort"
     threads = MAX_EXPERTS
-    cluster = 8
     blocks_per_sm = 1
 
     def __init__(self, plan: GroupedPlan) -> None:
         super().__init__(plan)
+        self.cluster = sort_blocks(plan)
+        self._conversion = (
+            Conversion(self, loads=2) if plan.converts_input and plan.chained else None
+        )
         self._router_bytes = Router(plan.config).shared.fixed
         self._routing_warps = min(self.threads // WARP, _WORK_BYTES // self._router_bytes)
         # A large batch has all its loads in flight at once, and stores whole runs of rows.
@@ -76,25 +87,39 @@ class Sort(Kernel[GroupedPlan]):
         self.shared_bytes = self.shared.fixed
 
     def grid(self, args: Arguments) -> tuple[Value, Value]:
-        return self.cluster, 1
+        converting = self._conversion.shares(args) if self._conversion else 0
+        return (1 + parts(converting, self.cluster)) * self.cluster, 1
 
     def _shared(self, name: str) -> Value:
         return shared_base() + self.shared.offset(name)
 
     def run(self, args: Arguments, *tensor_maps: Any) -> None:
+        if self._conversion is None:
+            return self._sort(args)
+        share = cute.arch.block_idx()[0] - self.cluster
+        sorts, converts = either(share < 0)
+        with sorts:
+            self._sort(args)
+        with converts:
+            start_next_kernel()
+            wait_for_inputs()
+            self._conversion.run(args, share)
+
+    def _sort(self, args: Arguments) -> None:
         thread, rank, top_k = thread_index(), cluster_rank(), self.config.top_k
         share = parts(args.tokens, self.cluster)
         first, last = rank * share, smaller((rank + 1) * share, args.tokens)
         start, stop, batch = first * top_k, last * top_k, self.threads * self._loads
-        if not self.plan.converts_input:
+        if not self.plan.converts_apart:
             start_next_kernel()
         store(self._shared("counts") + 4 * thread, 0)
         sync_block()
         wait_for_inputs()
-        if self.plan.converts_input:
+        if self.plan.converts_apart:
             start_next_kernel()
 
-        routes, reads = either(has_logits(args) & (args.tokens <= DECODE_TOKENS))
+        few = args.tokens <= tokens_that_the_sort_routes(self.plan)
+        routes, reads = either(has_logits(args) & few)
         with routes:
             self._route(args, first, last)
         with reads, loop(start, stop, batch) as base:
@@ -151,15 +176,16 @@ class Sort(Kernel[GroupedPlan]):
             store(counter, 0, only_if=(rank == 0) & (4 * expert < gemm.counter_bytes))
         else:
             down = TileTable(gemm, self.scratch(args, "down_tiles"))
-        first_place, first_row, up_before, *down_before = self._sums_before(
-            [load_int(own) if self._staged else 0, rows, *up.counts(rows), *down.counts(rows)]
-        )
+        staged = [load_int(own)] if self._staged else []
+        sums = self._sums_before([*staged, rows, *up.counts(rows), *down.counts(rows)])
+        first_place = sums.pop(0) if staged else 0
+        first_row, up_before, *down_before = sums
         # No block may end while another reads its counts.
         arrive_in_cluster(publish=False)
         store(self._shared("cursors") + 8 * expert, first_place, first_row + skipped - first_place)
         with when(rank == self.cluster - 1):
             up.write(expert, [up_before], first_row, rows)
-        with when(rank == self.cluster - 2):
+        with when(rank == max(self.cluster - 2, 0)):
             down.write(expert, down_before, first_row, rows)
         if self.plan.chained:
             assert isinstance(down, TileTable)
@@ -188,8 +214,6 @@ class Sort(Kernel[GroupedPlan]):
 
     def _sums_before(self, values: list[Value]) -> list[Value]:
         """For each value, its sum over the block's lower threads."""
-        if isinstance(values[0], int):
-            return [0, *self._sums_before(values[1:])]
         warp, lane, warp_sums = warp_index(), lane_index(), self._shared("warp_sums")
         within = [running_sum(value) for value in values]
         for index, total in enumerate(within):

@@ -45,7 +45,8 @@ class Stage(Operands):
         self.empty = Barrier(shared + offset("empty"), slot)
 
     def initialize(self, only_if: Value) -> None:
-        scale_lanes = WARP * self._gemm.projection.has_scales
-        self.full.initialize(1 + scale_lanes + GATHER_THREADS, only_if)
+        self.full.initialize(
+            self._gemm.features.tma + WARP * self._gemm.lanes_copy + GATHER_THREADS, only_if
+        )
         tile = self._gemm.tile
         self.empty.initialize(tile.mma_threads // WARP * tile.cluster, only_if)

@@ -4,14 +4,15 @@ A part is summed on its own, then scaled and added in float32.
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from itertools import product
 
-from moe_backends.kernels.dsl import Registers, Value, either
+from moe_backends.kernels.dsl import Registers, Value, when
 from moe_backends.kernels.grouped.factors import part_factors
 from moe_backends.kernels.grouped.multiplier import Multiplier
 from moe_backends.kernels.grouped.stages import Operands
-from moe_backends.kernels.mma import begin_mmas, commit_mmas, pin, wait_for_mmas
 from moe_backends.kernels.numeric import fma
+from moe_backends.kernels.projection import Projection
 from moe_backends.kernels.scales import Scales
 from moe_backends.kernels.threads import sync_warp
 
@@ -30,12 +31,14 @@ class Share:
     def finish(self, last: Operands) -> None:
         self.multiplier.finish(last.from_token(self.first_token), self.tokens)
 
-    def start(self, stage: Operands, mmas: range, operands: Sequence[Value]) -> None:
-        # If the compiler knows that a part's first MMA overwrites the partial sums, it may overlap
-        # two parts. On FP8 tensor cores those would spill, so it is not told.
-        hidden = self._partial is not None and self.fragments.projection.fp8_activations
+    def start(
+        self, stage: Operands, mmas: range, operands: Sequence[Value], keeps: Value = None
+    ) -> None:
+        """Where `keeps` holds, the MMAs add to the partial sums of the part before."""
+        if keeps is None:
+            keeps = self._partial is not None and self.multiplier.keeps_old_sums(stage)
         self._partial = self._partial or Registers(self.fragments.mma_width(self.tokens) // 2)
-        stage, keeps = stage.from_token(self.first_token), hidden and stage.weights < 0
+        stage = stage.from_token(self.first_token)
         for mma, weights in zip(mmas, operands, strict=True):
             add = mma > mmas[0] or keeps
             self.multiplier.start(self._partial, weights, stage, mma, self.tokens, add)
@@ -43,7 +46,7 @@ class Share:
     def load_factors(self, stage: Operands, part: int, block: int) -> None:
         """With weights as operand B they are so few that the first block loads them for all."""
         fragments, stage = self.fragments, stage.from_token(self.first_token)
-        if fragments.weights_are_a:
+        if fragments.weights_are_a or _merges_parts(fragments.projection):
             early = list(fragments.cores(block, self.tokens))[:_EARLY_CORES]
         elif block == 0 or not fragments.projection.block_scaled:
             # Blocks with equal factors load them again. With the very same factor, and sums of
@@ -57,46 +60,52 @@ class Share:
 
     def add_partial(self, block: int) -> None:
         assert self._partial is not None
-        values, sums = pin(self._partial.read()), self.fragments.sums[block]
+        values, sums = self.multiplier.settled(self._partial.read()), self.fragments.sums[block]
         self._partial.write(values)
         for core in self.fragments.cores(block, self.tokens):
             for at, factor in enumerate(self._factors(core), core.register):
                 sums[at] = fma(values[at], factor, sums[at])
 
-    def anew(self) -> "Share":
-        return Share(self.multiplier, self.tokens, self.first_token)
-
 
 def add_step(shares: Sequence[Share], stage: Operands, step: Value) -> None:
-    weights = shares[0].fragments.weights
-    projection = weights.projection
-    if not projection.summed_in_parts:
-        for share in shares:
-            share.multiplier.accumulate(stage.from_token(share.first_token), step, share.tokens)
-    elif projection.parts_per_step == 1 or projection.decoded:
-        _add_in_parts(shares, stage, projection.parts_per_step)
-    else:
-        # Small blocks mostly come from a shard of larger ones, and repeat their scales.
-        whole, apart = either(Scales(weights, stage.weight_scales).parts_are_alike())
-        for arm, parts in (whole, 1), (apart, projection.parts_per_step):
-            with arm:
-                _add_in_parts([share.anew() for share in shares], stage, parts)
+    if shares[0].fragments.projection.summed_in_parts:
+        return _add_in_parts(shares, stage)
+    for share in shares:
+        share.multiplier.accumulate(stage.from_token(share.first_token), step, share.tokens)
 
 
-def _add_in_parts(shares: Sequence[Share], stage: Operands, parts: int) -> None:
+def _merges_parts(projection: Projection) -> bool:
+    """Whether a step's parts are summed as one wherever their scales turn out alike.
+
+    Small blocks mostly come from a shard of larger ones, and repeat their scales.
+    """
+    return projection.fp8_activations and projection.parts_per_step > 1
+
+
+def _add_in_parts(shares: Sequence[Share], stage: Operands) -> None:
     """The shares' MMAs for one part have one wait."""
-    count = shares[0].multiplier.mmas_per_step // parts
-    for part, block in product(range(parts), range(shares[0].fragments.blocks)):
+    multiplier, fragments, alike = shares[0].multiplier, shares[0].fragments, None
+    parts, merges = fragments.projection.parts_per_step, _merges_parts(fragments.projection)
+    count = multiplier.mmas_per_step // parts
+    order = sorted(product(range(parts), range(fragments.blocks)), key=lambda at: at[merges])
+    for part, block in order:
         mmas = range(part * count, (part + 1) * count)
         operands = [list(share.multiplier.operands(stage, 0, block, mmas)) for share in shares]
-        begin_mmas()
+        multiplier.begin()
         for share, weights in zip(shares, operands, strict=True):
-            share.start(stage, mmas, weights)
-        commit_mmas()
+            share.start(stage, mmas, weights, alike if part else None)
+        multiplier.commit()
         # Or the assembler puts the factors between the MMAs, which then wait for their loads.
         sync_warp()
-        for share in shares:
-            share.load_factors(stage, part, block)
-        wait_for_mmas()
-        for share in shares:
-            share.add_partial(block)
+        if merges and alike is None:
+            # Asked only now, so that no MMA waits for the answer.
+            alike = Scales(fragments.weights, stage.weight_scales).parts_are_alike(fragments.lane)
+        with when(alike == 0) if alike is not None and part < parts - 1 else nullcontext():
+            for share in shares:
+                share.load_factors(stage, part, block)
+            if merges:
+                # Or it puts their loads after the wait.
+                sync_warp()
+            multiplier.wait()
+            for share in shares:
+                share.add_partial(block)

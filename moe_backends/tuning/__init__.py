@@ -1,0 +1,1 @@
+"""Tuned tables, and the autotuner that writes them."""
