@@ -83,6 +83,8 @@ class MoEConfig(BaseModel):
     """With it, `situ` bounds the up projection by a tanh in the same way."""
     bias: bool = False
     router_weight_on_input: bool = False
+    batch_invariant: bool = False
+    """Whether a token's output must have the same bits, whatever else is in its batch."""
     routing: Routing = Routing()
     num_global_experts: PositiveInt | None = None
     """Under expert parallelism, the experts that ids and logits range over."""

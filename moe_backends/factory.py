@@ -173,7 +173,8 @@ def _spans(
     """Give each token count to the first claim that holds it, up to the first unclaimed one."""
     kernels = [each for each in eligible if each.PRIORITY != LAST_RESORT]
     claims = [(granted, _all_tokens(granted))] if granted else []
-    for each in kernels:
+    # Two backends differ in their last bits, so an invariant layer keeps to the first.
+    for each in [] if config.batch_invariant else kernels:
         # A table says nothing of backends that it did not time, so those keep their priority.
         if each in tuning.plans:
             claims += [span for span in tuning.winners if span[0] in eligible]

@@ -78,7 +78,7 @@ class Runner:
         Pass the same `weights` tuple each time: only a new one is checked.
         """
         if weights is not self._checked_weights:
-            self._check_weights(weights)
+            self.check_weights(weights)
         device, hidden = self._device, self._hidden_size
         if self._has_other_gpus and torch.cuda.current_device() != device.index:
             with torch.cuda.device(device):
@@ -87,11 +87,11 @@ class Runner:
         if len(shape) != 2 or shape[1] != hidden:
             raise mismatch("x", x, ("tokens", hidden), self._dtypes, device)
         tokens = shape[0]
-        x = _input("x", x, shape, self._dtypes, device)
+        x = checked_input("x", x, shape, self._dtypes, device)
         if logits is None:
             slots = (tokens, self._top_k)
-            topk_ids = _input("topk_ids", topk_ids, slots, _ID_TYPES, device)
-            topk_weights = _input("topk_weights", topk_weights, slots, _FLOAT_TYPES, device)
+            topk_ids = checked_input("topk_ids", topk_ids, slots, _ID_TYPES, device)
+            topk_weights = checked_input("topk_weights", topk_weights, slots, _FLOAT_TYPES, device)
             if topk_weights.dtype is not torch.float32:
                 topk_weights = topk_weights.float()
             if padding is not None:
@@ -102,13 +102,13 @@ class Runner:
             if topk_ids is not None or topk_weights is not None:
                 raise ValueError("give either logits, or topk_ids and topk_weights, but not both")
             scores = (tokens, self._routed_experts)
-            logits = _input("router_logits", logits, scores, _FLOAT_TYPES, device)
+            logits = checked_input("router_logits", logits, scores, _FLOAT_TYPES, device)
             if padding is not None:
-                padding = _input("padding", padding, (tokens,), _FLAG_TYPES, device)
+                padding = checked_input("padding", padding, (tokens,), _FLAG_TYPES, device)
         if out is None:
             out = self._empty((tokens, hidden), (hidden, 1), self._dtypes[0])
         else:
-            self._check_out(out, x)
+            self.check_out(out, x)
         if not tokens:
             return out
 
@@ -117,7 +117,7 @@ class Runner:
             # The caching allocator keeps this safe across streams and in captured graphs.
             scratch = self._empty((scratch_bytes,), (1,), torch.uint8)
         else:
-            self._check_scratch(scratch, scratch_bytes, x, out)
+            self.check_scratch(scratch, scratch_bytes, x, out)
         if logits is not None and not takes_logits:
             topk_ids, topk_weights = route(self.config, logits, weights.correction_bias, padding)
             logits = padding = None
@@ -133,7 +133,7 @@ class Runner:
         plan = self._plans[tokens] = backend, backend.scratch_bytes(tokens), takes_logits
         return plan
 
-    def _check_weights(self, weights: Weights) -> None:
+    def check_weights(self, weights: Weights) -> None:
         device = getattr(weights.w13, "device", None)
         get_format(self.config.quant).check(self.config, weights, device)
         device = weights.w13.device
@@ -147,11 +147,11 @@ class Runner:
         self._has_other_gpus = device.type == "cuda" and torch.cuda.device_count() > 1
         self._checked_weights = weights
 
-    def _check_out(self, out: Tensor, x: Tensor) -> None:
+    def check_out(self, out: Tensor, x: Tensor) -> None:
         if not (
             isinstance(out, Tensor)
             and out.shape == x.shape
-            and out.dtype is x.dtype
+            and out.dtype is self._dtypes[0]
             and out.device == self._device
         ):
             raise mismatch("out", out, x.shape, self._dtypes, self._device)
@@ -159,7 +159,7 @@ class Runner:
         if _overlaps(out.data_ptr(), out.nbytes, x):
             raise ValueError("out overlaps x, expected memory of its own")
 
-    def _check_scratch(self, scratch: Tensor, needed: int, x: Tensor, out: Tensor) -> None:
+    def check_scratch(self, scratch: Tensor, needed: int, x: Tensor, out: Tensor) -> None:
         if not (
             isinstance(scratch, Tensor)
             and scratch.dtype is torch.uint8
@@ -181,7 +181,7 @@ def _allocator(device: torch.device) -> Callable[..., Tensor]:
     return lambda shape, strides, dtype: torch.empty(shape, dtype=dtype, device=device)
 
 
-def _input(
+def checked_input(
     name: str,
     tensor: Tensor | None,
     shape: tuple[int, ...],

@@ -30,6 +30,8 @@ class Backend(ABC):
     """Whether `run` takes logits. If not, the layer routes in torch and passes ids."""
     QUANTIZES_ACTIVATIONS: ClassVar[bool] = False
     """Whether activations pass through FP8, which widens the format's error limit."""
+    BATCH_INVARIANT: ClassVar[bool] = False
+    """Whether it honours a config's `batch_invariant`, for batches of every size."""
 
     def __init__(self, config: MoEConfig, sm: int | None) -> None:
         self.config = config
@@ -42,6 +44,8 @@ class Backend(ABC):
             return f"{sm_name(sm)} is not in {_listed(cls.SUPPORTED_SMS)}"
         if config.quant not in cls.SUPPORTED_QUANT_MODES:
             return f"quant mode {config.quant} is not in {_listed(cls.SUPPORTED_QUANT_MODES)}"
+        if config.batch_invariant and not cls.BATCH_INVARIANT:
+            return "a token's bits would depend on its batch"
         return cls.unsupported(config, sm)
 
     @classmethod

@@ -6,13 +6,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache
 from itertools import accumulate, pairwise
+from operator import itemgetter
 
 import torch
 
 from moe_backends.arch import KNOWN_SMS, binary_sm, multiprocessors
 from moe_backends.backends.base import Backend
-from moe_backends.call import Call
+from moe_backends.call import Call, Weights
 from moe_backends.config import MoEConfig
+from moe_backends.formats import get_format
 from moe_backends.kernels.arguments import Routes
 from moe_backends.kernels.cache import compiled
 from moe_backends.kernels.plan import MAX_EXPERTS, MAX_GROUPS, MAX_TOP_K, SIZE_MULTIPLE, Plan
@@ -26,6 +28,7 @@ _ROUTES_KINDS = {
     torch.float16: int(Routes.LOGITS_FLOAT16),
 }
 _MAX_SLOTS = 2**30
+_address = torch.Tensor.data_ptr
 
 
 class CompiledBackend(Backend):
@@ -48,6 +51,10 @@ class CompiledBackend(Backend):
         most = [plan.scratch.size(limit) for limit, plan in plans.items()]
         self._least_scratch = list(accumulate(most, max, initial=0))
         self._multiprocessors = cache(multiprocessors)
+        stored = get_format(config.quant).tensors(config)
+        self._stored = itemgetter(
+            *(at for at, name in enumerate(Weights._fields) if name in stored)
+        )
         self._binary_sm = binary_sm(sm)
         self._max_tokens = _MAX_SLOTS // config.top_k
 
@@ -115,5 +122,5 @@ class CompiledBackend(Backend):
             routes.data_ptr(),
             0 if route_weights is None else route_weights.data_ptr(),
             0 if padding is None else padding.data_ptr(),
-            *[tensor.data_ptr() for tensor in weights if tensor is not None],
+            *map(_address, self._stored(weights)),
         )

@@ -1,14 +1,13 @@
 """Grouped GEMMs on FP8 tensor cores. Activations are quantized, with a scale for every 128."""
 
-from moe_backends.arch import AMPERE, CHIPS, KNOWN_SMS, NEWER_TENSOR_CORES
+from moe_backends.arch import AMPERE, KNOWN_SMS, NEWER_TENSOR_CORES
 from moe_backends.backends.base import UNLIMITED
-from moe_backends.backends.compiled import CompiledBackend
-from moe_backends.backends.tiles import grouped_candidates, grouped_plans, small_tile_tokens
+from moe_backends.backends.grouped import GroupedBackend
+from moe_backends.backends.tiles import small_tile_tokens
 from moe_backends.config import MoEConfig
-from moe_backends.kernels.plan import Plan
 
 
-class DeepGemmMoE(CompiledBackend):
+class DeepGemmMoE(GroupedBackend):
     name = "deepgemm"
     SUPPORTED_SMS = KNOWN_SMS - AMPERE
     EMULATED_SMS = NEWER_TENSOR_CORES
@@ -19,11 +18,3 @@ class DeepGemmMoE(CompiledBackend):
     @classmethod
     def best_tokens(cls, config: MoEConfig) -> range:
         return range(small_tile_tokens(config) + 1, UNLIMITED + 1)
-
-    @classmethod
-    def plans(cls, config: MoEConfig, sm: int) -> dict[int, Plan]:
-        return grouped_plans(config, CHIPS[sm], fp8_activations=True)
-
-    @classmethod
-    def candidates(cls, config: MoEConfig, sm: int, limit: int) -> list[Plan]:
-        return grouped_candidates(config, CHIPS[sm], True, limit)

@@ -21,6 +21,7 @@ class ReferenceMoE(Backend):
     SUPPORTED_SMS = None
     SUPPORTED_QUANT_MODES = frozenset(get_args(QuantMode))
     PRIORITY = LAST_RESORT
+    BATCH_INVARIANT = True
 
     @classmethod
     def unsupported(cls, config: MoEConfig, sm: int | None) -> str | None:
@@ -28,7 +29,11 @@ class ReferenceMoE(Backend):
 
     def run(self, call: Call) -> None:
         assert call.topk_ids is not None and call.topk_weights is not None
-        call.out.copy_(exact(self.config, call.weights, call.x, call.topk_ids, call.topk_weights))
+        # A matrix product's order of summation depends on its shape.
+        rows = 1 if self.config.batch_invariant else len(call.x)
+        tensors = call.out, call.x, call.topk_ids, call.topk_weights
+        for out, *inputs in zip(*(tensor.split(rows) for tensor in tensors), strict=True):
+            out.copy_(exact(self.config, call.weights, *inputs))
 
 
 def exact(

@@ -50,6 +50,16 @@ def grouped_plans(config: MoEConfig, chip: Chip, fp8_activations: bool) -> dict[
     return dict(_choose(config, chip, fp8_activations, settings().disable))
 
 
+def masked_plans(config: MoEConfig, chip: Chip, fp8_activations: bool) -> dict[int, Plan]:
+    """The same tiles. Results go straight to the output, so nothing is combined or banded."""
+    usual = _choose(config, chip, fp8_activations, settings().disable | {"resident_combine"})
+    plans = {}
+    for limit, plan in usual.items():
+        assert isinstance(plan, GroupedPlan) and isinstance(plan.down, GroupedGemm)
+        plans[limit] = replace(plan, down=replace(plan.down, bands=1), masked=True)
+    return merged(plans)
+
+
 def grouped_candidates(
     config: MoEConfig, chip: Chip, fp8_activations: bool, limit: int
 ) -> list[Plan]:

@@ -13,6 +13,7 @@ from moe_backends.kernels.dense import Dense
 from moe_backends.kernels.dsl import Value, larger, loop, parts, select, smaller, tracing_for
 from moe_backends.kernels.grouped.combine import Combine
 from moe_backends.kernels.grouped.convert import Convert
+from moe_backends.kernels.grouped.masks import Masks
 from moe_backends.kernels.grouped.persistent import Persistent
 from moe_backends.kernels.grouped.resident import ResidentDown
 from moe_backends.kernels.grouped.route import Route
@@ -30,11 +31,14 @@ def kernels(plan: Plan) -> tuple[list[Kernel], list[Kernel]]:
     if isinstance(plan, DensePlan):
         return [Dense(plan, is_up=True), Dense(plan, is_up=False)], []
     first: list[Kernel] = [Route(plan), Sort(plan), *[Convert(plan)] * plan.converts_apart]
+    if plan.masked:
+        first = [Masks(plan)]
     if isinstance(down := plan.down, ResidentGemm):
         return [*first, Persistent(plan, plan.up), ResidentDown(plan, down)], []
     if plan.chained:
         return [*first, Persistent(plan, plan.up, down)], []
-    return [*first, Persistent(plan, plan.up)], [Persistent(plan, down), Combine(plan, down)]
+    combine = [] if plan.masked else [Combine(plan, down)]
+    return [*first, Persistent(plan, plan.up)], [Persistent(plan, down), *combine]
 
 
 def build(plan: Plan | CastPlan, sm: int) -> Any:

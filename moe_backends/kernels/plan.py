@@ -210,6 +210,11 @@ class GroupedPlan:
     down: GroupedGemm | ResidentGemm
     chained: bool = False
     """Whether one launch does both projections and the combine."""
+    masked: bool = False
+    """Whether `x` and `out` hold an equal batch for each expert, of which only some rows count.
+
+    `routes` is then those counts, and `route_weights` the scales of an `x` that is FP8 already.
+    """
     dependent_launch: bool = True
 
     @property
@@ -241,12 +246,12 @@ class GroupedPlan:
     @property
     def converts_apart(self) -> bool:
         """Whether that takes a launch of its own."""
-        return self.converts_input and not self.chained
+        return self.converts_input and not (self.chained or self.masked)
 
     @property
     def input_buffer(self) -> str:
         """Of the converted input, which is dead by the time a later launch writes outputs."""
-        return "converted" if self.chained else "outputs"
+        return "converted" if self.chained or self.masked else "outputs"
 
     @property
     def bands(self) -> int:
@@ -268,7 +273,7 @@ class GroupedPlan:
             outputs = down.most_bands * down.band_bytes, 2 * top_k * down.columns * 2
             counters = down.counter_bytes
         else:
-            outputs = 0, top_k * down.band_columns * 2
+            outputs = 0, 0 if self.masked else top_k * down.band_columns * 2
             counters = (128 + 4 * config.num_experts) * self.chained
         if self.input_buffer == "outputs":
             outputs, converted = (outputs[0], max(outputs[1], converted)), 0

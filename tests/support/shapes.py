@@ -63,6 +63,10 @@ INT4_OPTIONS = {
     "groups_of_128": _int4(2688, 704, group_size=128, scale_dtype="float32"),
 }
 ROTATED = {"rotated": _shape(12, 4, 272, 176, quant="nvfp4", hadamard=True)}
+INVARIANT = {
+    "invariant": _shape(60, 6, 1024, 256, batch_invariant=True),
+    "invariant_narrow": _shape(48, 9, 2560, 128, batch_invariant=True, scale_block=64),
+}
 SHAPES |= OPTIONS | INT4_OPTIONS
 
 
@@ -93,7 +97,7 @@ EVERY_FORMAT = EVERY_KERNEL + CPU
 
 def config_of(shape, target):
     """The shape in the target's format, and narrow on the CPU."""
-    config = (SHAPES | ROTATED)[shape]
+    config = (SHAPES | ROTATED | INVARIANT)[shape]
     changes = {"quant": target.quant}
     if target.quant != "fp8_block":
         changes["scale_block"] = 128

@@ -23,21 +23,22 @@ class Conversion:
         self._token_groups = parts(kernel.config.hidden_size, ACTIVATION_GROUP)
         self._share_groups = kernel.threads * loads // GROUP_LANES
 
-    def shares(self, args: Arguments) -> Value:
-        return parts(args.tokens * self._token_groups, self._share_groups)
+    def shares(self, rows: Value) -> Value:
+        return parts(rows * self._token_groups, self._share_groups)
 
-    def run(self, args: Arguments, share: Value) -> None:
+    def run(self, args: Arguments, share: Value, end: Value, first_row: Value = 0) -> None:
+        """One share of the rows from `first_row` to `end`."""
         kernel, (first, unit) = self.kernel, split(thread_index(), GROUP_LANES)
         x = Rows(args.x, kernel.config.hidden_size)
         target = rows_for(kernel.plan.up.projection, kernel, args)
         loads = []
         for at in range(0, self._share_groups, kernel.threads // GROUP_LANES):
             token, group = split(share * self._share_groups + at + first, self._token_groups)
-            column = group * ACTIVATION_GROUP + unit * 8
-            real = (token < args.tokens) & (column < x.columns)
+            token, column = first_row + token, group * ACTIVATION_GROUP + unit * 8
+            real = (token < end) & (column < x.columns)
             loads.append((token, column, load_last_use(x.address(token, column), real)))
         for token, column, words in loads:
-            real = (token < args.tokens) & (column < target.columns)
+            real = (token < end) & (column < target.columns)
             target.store(token, column, words, kernel.config.dtype, real)
 
 
@@ -52,13 +53,13 @@ class Convert(Kernel[GroupedPlan]):
         self._conversion = Conversion(self, loads=4)
 
     def grid(self, args: Arguments) -> tuple[Value, Value]:
-        return self._conversion.shares(args), 1
+        return self._conversion.shares(args.tokens), 1
 
     def run(self, args: Arguments, *tensor_maps: Any) -> None:
         block = cute.arch.block_idx()[0]
         start_next_kernel()
         # The sort starts this launch only after its own wait, so the input is there.
-        self._conversion.run(args, block)
+        self._conversion.run(args, block, args.tokens)
         # The next launch waits for this one alone, which must therefore outlast the sort.
         with when(block == 0):
             wait_for_inputs()

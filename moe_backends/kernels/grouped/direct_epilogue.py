@@ -4,7 +4,7 @@ from moe_backends.kernels.dsl import Value, select
 from moe_backends.kernels.grouped.fragments import Fragments
 from moe_backends.kernels.grouped.rows import Rows
 from moe_backends.kernels.memory import store
-from moe_backends.kernels.numeric import pack_all
+from moe_backends.kernels.numeric import pack_all, unpack
 from moe_backends.kernels.projection import ACTIVATION_GROUP
 from moe_backends.kernels.quantize import Piece, store_quantized
 from moe_backends.kernels.weights import SPREAD_ROWS
@@ -32,6 +32,9 @@ class DirectEpilogue:
                     # Past the last column lie other rows' weights, which must not set the scale.
                     inside = column + run < projection.columns
                     values, kept = [select(inside, x, 0.0) for x in values], only_if & inside
+                if target.size == 1 and projection.config.batch_invariant:
+                    # The staged epilogue quantizes what it has rounded like this.
+                    values = unpack(pack_all(values, "bfloat16"), "bfloat16")
                 pieces.append(Piece(values, first + run * target.size, kept))
             if target.size == 1:
                 count = ACTIVATION_GROUP // SPREAD_ROWS

@@ -31,6 +31,7 @@ class Gather:
         self.rows = rows_for(self.projection, kernel, args)
         self.slots, self.weights = kernel.scratch(args, "slot_of_row"), route_weights(kernel, args)
         self.first, self.unit = split(thread, LINE_BYTES // 16)
+        self._sorted = self.projection.is_up and not kernel.plan.masked
         self.cursor = RingCursor(gemm.stages)
 
     def locate(self, job: Job) -> None:
@@ -48,7 +49,7 @@ class Gather:
     def _row(self, row: Value) -> Value:
         """-1 past the tile's last."""
         source = self._job.first_row + row
-        if self.projection.is_up:
+        if self._sorted:
             source = split(self._slot(row), self.projection.config.top_k)[0]
         return select(row < self._job.rows, source, -1)
 

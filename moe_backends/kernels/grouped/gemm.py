@@ -102,6 +102,8 @@ class Gemm:
     def _output(self) -> Rows:
         if self.projection.is_up:
             return rows_for(self.kernel.plan.down.projection, self.kernel, self.args)
+        if self.kernel.plan.masked:
+            return Rows(self.args.out, self.projection.columns)
         # Addressed by the layer's columns, although it holds only the band's.
         columns, outputs = self.gemm.band_columns, self.kernel.scratch(self.args, "outputs")
         return Rows(element(outputs, self.queue.band, -2 * columns), columns)

@@ -85,7 +85,7 @@ class Persistent(Kernel[GroupedPlan]):
         with multiplies:
             set_registers(self.mma_registers, more=True)
             jobs = in_turn(lambda phase: phase.multiply(warp))
-            if handover := phases[-1].handover:
+            if (handover := phases[-1].handover) and not self.plan.masked:
                 combine_after_down(self, args, lambda: handover.finish_down(jobs))
         with loads:
             set_registers(self.loader_registers, more=False)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from moe_backends.hadamard import LAYER_SEED, flipped_signs
 from moe_backends.kernels.arguments import Arguments
-from moe_backends.kernels.dsl import Value, element, parts, split
+from moe_backends.kernels.dsl import Value, element, parts, select, split
 from moe_backends.kernels.launch import Kernel
 from moe_backends.kernels.memory import store
 from moe_backends.kernels.nibbles import interleaved
@@ -57,6 +57,9 @@ def rows_for(projection: Projection, kernel: Kernel[GroupedPlan], args: Argument
         return Rows(args.x, projection.depth)
     values = kernel.scratch(args, plan.input_buffer if projection.is_up else name)
     scales = kernel.scratch(args, f"{name}_scales")
+    if plan.masked and plan.fp8_activations and projection.is_up:
+        given = args.route_weights != 0
+        values, scales = select(given, args.x, values), select(given, args.route_weights, scales)
     size = 1 if plan.fp8_activations else 2
     columns = plan.stored_columns(projection)
     return Rows(values, columns, size, scales, plan.interleaves, plan.config.hadamard)

@@ -15,17 +15,14 @@ from moe_backends.kernels.dsl import (
     parts,
     select,
     smaller,
-    when,
 )
 from moe_backends.kernels.grouped.convert import Conversion
-from moe_backends.kernels.grouped.handover import Handover
-from moe_backends.kernels.grouped.resident_share import ExpertTable
 from moe_backends.kernels.grouped.route import (
     route_to_scratch,
     sort_blocks,
     tokens_that_the_sort_routes,
 )
-from moe_backends.kernels.grouped.schedule import TileTable
+from moe_backends.kernels.grouped.tables import WARP_SUMS_BYTES, Tables, sums_before
 from moe_backends.kernels.launch import Kernel
 from moe_backends.kernels.layout import Layout
 from moe_backends.kernels.memory import (
@@ -37,20 +34,17 @@ from moe_backends.kernels.memory import (
     store,
 )
 from moe_backends.kernels.numeric import fold
-from moe_backends.kernels.plan import MAX_EXPERTS, GroupedPlan, ResidentGemm
+from moe_backends.kernels.plan import MAX_EXPERTS, GroupedPlan
 from moe_backends.kernels.routing import Router, has_logits, load_id, local_expert
 from moe_backends.kernels.threads import (
     arrive_in_cluster,
     cluster_rank,
-    lane_index,
-    running_sum,
     start_next_kernel,
     sync_block,
     thread_index,
     wait_for_cluster,
     wait_for_inputs,
     warp_index,
-    warp_integer,
 )
 
 _WORK_BYTES = 80 << 10
@@ -81,13 +75,13 @@ class Sort(Kernel[GroupedPlan]):
         self.shared = Layout(
             counts=4 * self.threads,
             cursors=8 * self.threads,
-            warp_sums=5 * 4 * WARP,
+            warp_sums=WARP_SUMS_BYTES,
             work=_WORK_BYTES,
         )
         self.shared_bytes = self.shared.fixed
 
     def grid(self, args: Arguments) -> tuple[Value, Value]:
-        converting = self._conversion.shares(args) if self._conversion else 0
+        converting = self._conversion.shares(args.tokens) if self._conversion else 0
         return (1 + parts(converting, self.cluster)) * self.cluster, 1
 
     def _shared(self, name: str) -> Value:
@@ -103,7 +97,7 @@ class Sort(Kernel[GroupedPlan]):
         with converts:
             start_next_kernel()
             wait_for_inputs()
-            self._conversion.run(args, share)
+            self._conversion.run(args, share, args.tokens)
 
     def _sort(self, args: Arguments) -> None:
         thread, rank, top_k = thread_index(), cluster_rank(), self.config.top_k
@@ -168,31 +162,14 @@ class Sort(Kernel[GroupedPlan]):
         counts = [load_from_block(own, other, real) for other in range(self.cluster)]
         rows = fold(operator.add, counts)
         skipped = fold(operator.add, [select(rank > at, n, 0) for at, n in enumerate(counts)])
-        up = TileTable(self.plan.up, self.scratch(args, "up_tiles"))
-        down: TileTable | ExpertTable
-        if isinstance(gemm := self.plan.down, ResidentGemm):
-            down = ExpertTable(gemm, self.scratch(args, "down_tiles"))
-            counter = element(self.scratch(args, "counters"), expert, 4)
-            store(counter, 0, only_if=(rank == 0) & (4 * expert < gemm.counter_bytes))
-        else:
-            down = TileTable(gemm, self.scratch(args, "down_tiles"))
-        staged = [load_int(own)] if self._staged else []
-        sums = self._sums_before([*staged, rows, *up.counts(rows), *down.counts(rows)])
+        tables, staged = Tables(self, args), [load_int(own)] if self._staged else []
+        sums = sums_before([*staged, rows, *tables.counts(rows)], self._shared("warp_sums"))
         first_place = sums.pop(0) if staged else 0
-        first_row, up_before, *down_before = sums
+        first_row, *before = sums
         # No block may end while another reads its counts.
         arrive_in_cluster(publish=False)
         store(self._shared("cursors") + 8 * expert, first_place, first_row + skipped - first_place)
-        with when(rank == self.cluster - 1):
-            up.write(expert, [up_before], first_row, rows)
-        with when(rank == max(self.cluster - 2, 0)):
-            down.write(expert, down_before, first_row, rows)
-        if self.plan.chained:
-            assert isinstance(down, TileTable)
-            handover = Handover(self.scratch(args, "counters"), self.plan.up.tile.mma_threads)
-            handover.expect_up(expert, up.counts(rows)[0] * up.sweeps, real & (rank == 0))
-            jobs = (down_before[0] + down.counts(rows)[0]) * down.sweeps
-            handover.expect_down(jobs, (expert == self.config.num_experts - 1) & (rank == 0))
+        tables.write(before, first_row, rows, lambda part: rank == (-1 - part) % self.cluster)
         sync_block()
 
     def _place_slots(self, args: Arguments, pairs: list[tuple[Value, Value]], stop: Value) -> None:
@@ -211,18 +188,3 @@ class Sort(Kernel[GroupedPlan]):
             store(element(self.scratch(args, "slot_of_row"), row, 4), slot, only_if=real)
             row_of_slot = element(self.scratch(args, "row_of_slot"), slot, 4)
             store(row_of_slot, select(expert >= 0, row, -1), only_if=slot < stop)
-
-    def _sums_before(self, values: list[Value]) -> list[Value]:
-        """For each value, its sum over the block's lower threads."""
-        warp, lane, warp_sums = warp_index(), lane_index(), self._shared("warp_sums")
-        within = [running_sum(value) for value in values]
-        for index, total in enumerate(within):
-            store(warp_sums + 4 * (index * WARP + warp), total, only_if=lane == WARP - 1)
-        sync_block()
-        lower = [
-            load_int(warp_sums + 4 * (at * WARP + lane), lane < warp) for at in range(len(values))
-        ]
-        return [
-            warp_integer("add", warps) + total - value
-            for warps, total, value in zip(lower, within, values, strict=True)
-        ]
