@@ -5,7 +5,7 @@ from functools import cache
 
 from moe_backends.arch import Chip, Features
 from moe_backends.backends.base import UNLIMITED
-from moe_backends.kernels.plan import DECODE_TOKENS, GroupedGemm, ResidentGemm, Tile
+from moe_backends.kernels.plan import DECODE_TOKENS, GroupedGemm, GroupedPlan, ResidentGemm, Tile
 from moe_backends.kernels.projection import Projection
 
 _JOB_BYTES = {"A": 1024, "B": 512}
@@ -13,6 +13,7 @@ _JOB_BYTES = {"A": 1024, "B": 512}
 _NARROW_BYTES = 384
 """The deepest down projection whose rows stay in shared memory."""
 _ENOUGH_STAGES = 3
+_TINY_TOKENS = 8
 
 
 def small_gemms(projection: Projection, features: Features) -> list[GroupedGemm]:
@@ -28,6 +29,26 @@ def small_gemms(projection: Projection, features: Features) -> list[GroupedGemm]
     forms = dict.fromkeys([replace(projection, whole_lines=projection.bits == 4), projection])
     tiles = [Tile(rows, (8, 16, 32), read_once=True) for rows in heights]
     return _fitting([_gemm(form, tile, features) for form in forms for tile in tiles])
+
+
+def tiny_plan(up: Projection, down: Projection, chip: Chip) -> tuple[GroupedPlan, int]:
+    """With short tiles, and the most tokens at which the usual ones would leave most SMs idle.
+
+    That is 0 on GPUs with TMA, where DenseGemm takes such batches.
+    """
+    config, features = up.config, chip.features
+    first, second = (
+        _gemm(
+            replace(each, whole_lines=each.bits == 4),
+            Tile(rows, (8,), read_once=True, warpgroups=1),
+            features,
+        )
+        for each, rows in ((up, 64), (down, 128))
+    )
+    jobs = small_gemms(up, features)[0].tiles * config.top_k * config.num_experts
+    tokens = chip.multiprocessors // 2 * config.routed_experts // jobs
+    serves = not features.tma and not up.fp8_activations
+    return GroupedPlan(first, second, chained=True), min(tokens, _TINY_TOKENS) * serves
 
 
 def large_gemms(projection: Projection, features: Features) -> list[GroupedGemm]:

@@ -42,8 +42,8 @@ class DenseGemmMoE(CompiledBackend):
         bits, features = Projection(config, is_up=True).bits, CHIPS[sm].features
         plan = partial(DensePlan, config, features=features)
         if features.shared_bytes < HOPPER_FEATURES.shared_bytes:
-            # A step of 4-bit weights comes with four lines of each token.
-            return {1: plan(tokens=1), cls.MAX_TOKENS: plan(tokens=4, warps=8 if bits > 4 else 4)}
+            # These GPUs' memory is slow enough for four warps to keep it busy.
+            return {1: plan(tokens=1), cls.MAX_TOKENS: plan(tokens=4, warps=4)}
         # BF16 steps take less arithmetic, and leave a ring the time to get further ahead.
         stages = 3 if bits == 16 else 2
         plans: dict[int, Plan] = {}

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from moe_backends.arch import Chip
 from moe_backends.backends.base import UNLIMITED
-from moe_backends.backends.candidates import large_gemms, resident_gemm, small_gemms
+from moe_backends.backends.candidates import large_gemms, resident_gemm, small_gemms, tiny_plan
 from moe_backends.backends.cost import gemm_seconds
 from moe_backends.config import MoEConfig
 from moe_backends.kernels.layout import ceil_div
@@ -67,6 +67,9 @@ def grouped_candidates(
     up, down = (Projection(config, is_up, fp8_activations) for is_up in (True, False))
     features, small = chip.features, small_tile_tokens(config)
     plans: list[Plan] = []
+    tiny, few = tiny_plan(up, down, chip)
+    if limit <= 4 * few:
+        plans.append(tiny)
     if limit <= 2 * small:
         pairs = product(small_gemms(up, features), small_gemms(down, features))
         plans += [GroupedPlan(first, second, chained=True) for first, second in pairs]
@@ -86,6 +89,9 @@ def _choose(
     chained = "chained_launch" not in disabled
     usual = (small_gemms(each, chip.features)[0] for each in (up, down))
     plans = {small: GroupedPlan(next(usual), next(usual), chained)} if small else {}
+    tiny, few = tiny_plan(up, down, chip)
+    if 0 < few < small:
+        plans = {few: replace(tiny, chained=chained)} | plans
     limits = {_tokens_for_rows(config, rows) for rows in _ROW_LIMITS}
     limits |= {DECODE_TOKENS, _WHOLE_ROW_TOKENS, UNLIMITED}
     if "resident_combine" not in disabled and (batches := resident_gemm(down, chip)[1]):

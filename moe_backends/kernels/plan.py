@@ -40,7 +40,7 @@ class Tile:
     """The weight tiles that a block takes at a time."""
     cluster: Literal[1, 2] = 1
     """The blocks that take neighbouring tiles of tokens, and share one read of the weights."""
-    warpgroups: Literal[2, 4] = 2
+    warpgroups: Literal[1, 2, 4] = 2
     """That multiply. Four hide each other's decoding, and have half the registers."""
 
     @property

@@ -133,5 +133,4 @@ def start_next_kernel() -> None:
 
 def set_registers(count: int, more: bool) -> None:
     """Move registers between a block's warpgroups."""
-    if features().warpgroup_mma:
-        asm(f"setmaxnreg.{'inc' if more else 'dec'}.sync.aligned.u32 {count};")
+    asm(f"setmaxnreg.{'inc' if more else 'dec'}.sync.aligned.u32 {count};")

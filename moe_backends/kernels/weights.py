@@ -67,6 +67,11 @@ class WeightTile:
     def group_tables(self) -> dict[str, GroupTable]:
         return self.projection.group_tables(self.rows)
 
+    @property
+    def copying_warps(self) -> int:
+        """Without TMA, one warp cannot start copies as fast as memory serves them."""
+        return 1 if features().tma else 4
+
     def locate(self, row: Value) -> tuple[Value, Value]:
         """A row's output column in the tile, but for the spreading, and its half: 1 for up."""
         if not self.projection.gated:
@@ -169,9 +174,10 @@ class WeightTile:
         """Start one step's copy, and with TMA arrive once on the barrier. A whole warp calls this.
 
         Without a map the copies are the lanes' own, and the caller awaits them with the scales.
+        They are then the first share of `copy_by_lanes`.
         """
         if tensor_map is None:
-            self._copy_by_lanes(args, target, place, alone)
+            self.copy_by_lanes(args, target, place, alone)
             if features().tma:
                 full.arrive(lane_index() == 0)
             return
@@ -197,21 +203,29 @@ class WeightTile:
             )
             asm(text, target + row * step_bytes, _address(tensor_map), full.address, policy, *at)
 
-    def _copy_by_lanes(self, args: Arguments, target: Value, place: Place, alone: Value) -> None:
-        projection, policy = self.projection, self._policy(alone)
+    def copy_by_lanes(
+        self, args: Arguments, target: Value, place: Place, alone: Value, warp: Value = 0
+    ) -> None:
+        """One warp's share of the rows, of those that `copying_warps` divide between them."""
+        projection, policy, share = (
+            self.projection,
+            self._policy(alone),
+            self.rows // self.copying_warps,
+        )
         pitch, step_bytes = projection.row_bytes, projection.step_bytes
         size = 8 if pitch % 16 else 16
         first, piece = split(lane_index(), step_bytes // size)
         # A pass of the warp stays within a run, so the passes' sources differ by constants.
-        start = element(self.tensor(args), self.stored_row(place, first, 0)[0], pitch)
-        start, inside = piece_of_row(
-            start, place.step * step_bytes + size * piece, pitch, step_bytes
-        )
+        own_column, own_half = self.locate(warp * share + first)
+        start = element(self.tensor(args), self.stored_row(place, own_column, own_half)[0], pitch)
+        offset = place.step * step_bytes + size * piece
+        start, inside = piece_of_row(start, offset, pitch, step_bytes)
         unit, within = split(size * piece, 16)
-        for row in range(0, self.rows, WARP * size // step_bytes):
+        target += warp * share * step_bytes + within
+        for row in range(0, share, WARP * size // step_bytes):
             column, half = self.locate(row)
-            real = self.stored_row(place, column + first, half)[1] & inside
-            at = target + self.offset(row % 8 + first, unit) + within + (row & -8) * step_bytes
+            real = self.stored_row(place, own_column + column, half)[1] & inside
+            at = target + self.offset(row % 8 + first, unit) + (row & -8) * step_bytes
             copy_ahead(at, start + (half * projection.columns + column) * pitch, size, real, policy)
 
     def _policy(self, alone: Value) -> Value:

@@ -1,15 +1,17 @@
-"""The kernels compile for SM 90 without a GPU, into the code that their speed rests on."""
+"""The kernels compile for every family without a GPU, into the code that their speed rests on."""
 
 import re
 import subprocess
 from importlib.resources import files
+from itertools import product
 
 import pytest
 
 from moe_backends import MoEConfig, available_backends
+from moe_backends.arch import CHIPS, FAMILIES, HOPPER, KNOWN_SMS
 from moe_backends.kernels.build import kernels
 from moe_backends.kernels.cache import compiled, entry_path
-from moe_backends.kernels.plan import SHARED_BYTES, DensePlan
+from moe_backends.kernels.plan import CastPlan, DensePlan
 from tests.support.shapes import EVERY_KERNEL, INT4_OPTIONS, SHAPES, Target, config_of
 
 TYPICAL = {"num_experts": 128, "top_k": 8, "hidden_size": 2048, "intermediate_size": 768}
@@ -19,17 +21,29 @@ TOOLS = files("triton") / "backends" / "nvidia" / "bin"
 every_target = pytest.mark.parametrize("target", EVERY_KERNEL, ids="-".join)
 
 
-def plans(target, config):
-    return available_backends()[target.backend].plans(config, 90).values()
+def plans(target, config, sm=90):
+    return list(available_backends()[target.backend].plans(config, sm).values())
+
+
+def on_each(sms):
+    pairs = product(EVERY_KERNEL, sms)
+    return pytest.mark.parametrize(
+        ("target", "sm"),
+        [
+            pytest.param(target, sm, id=f"{target.backend}-{target.quant}-{sm}")
+            for target, sm in pairs
+            if sm in available_backends()[target.backend].SUPPORTED_SMS
+        ],
+    )
 
 
 def every_kernel(plan):
     return [kernel for some in kernels(plan) for kernel in some]
 
 
-def inspect(plan, folder, tool, *options):
-    compiled(plan, 90)
-    host_code = entry_path(plan, 90).read_bytes()
+def inspect(plan, folder, tool, *options, sm=90):
+    compiled(plan, sm)
+    host_code = entry_path(plan, sm).read_bytes()
     cubin = folder / "kernels.cubin"
     cubin.write_bytes(host_code[host_code.index(b"\x7fELF", 1) :])
     return subprocess.check_output([TOOLS / tool, *options, cubin], text=True)
@@ -58,8 +72,34 @@ def test_odd_shapes_compile(target, shape, tmp_path):
     assert all(f"moeb_{kernel.name}_" in usage for kernel in every_kernel(plan))
 
 
-@every_target
-def test_every_plan_fits_shared_memory(target):
+@on_each(min(family) for family in FAMILIES if family != HOPPER)
+def test_warp_level_kernels_fit_their_sm_and_do_not_spill(target, sm, tmp_path):
+    every = plans(target, MoEConfig(**TYPICAL, quant=target.quant), sm)
+    emulated = sm in available_backends()[target.backend].EMULATED_SMS
+    for plan in dict.fromkeys([*every[:-3], every[0], every[-1]]):
+        usage = inspect(plan, tmp_path, "cuobjdump", "-res-usage", sm=sm)
+        for kernel in every_kernel(plan):
+            found = re.search(
+                rf"moeb_{kernel.name}_\S+\s+REG:(\d+) STACK:(\d+) SHARED:(\d+)", usage
+            )
+            registers, stack, static = map(int, found.groups())
+            assert registers * kernel.threads <= 1 << 16
+            # The assembler counts the kibibyte that the driver keeps beside a block's own.
+            assert max(static - 1024, 0) + kernel.shared_bytes <= CHIPS[sm].features.shared_bytes
+            assert stack == 0 or emulated, (kernel.name, plan.label)
+
+
+@pytest.mark.parametrize("sm", sorted(KNOWN_SMS))
+def test_every_listed_sm_takes_its_features(sm, tmp_path):
+    """The assembler refuses an instruction that the SM lacks."""
+    config = config_of("all_of_8", target := Target("cutlass", "fp8_block"))
+    for plan in plans(target, config, sm)[0], CastPlan("bfloat16", True, CHIPS[sm].features):
+        assert compiled(plan, sm)
+        assert entry_path(plan, sm).exists()
+
+
+@on_each([80, 86, 90, 100, 120])
+def test_every_plan_and_candidate_fits_shared_memory(target, sm):
     largest = {"num_experts": 1024, "top_k": 32}
     configs = [
         config_of(shape, target)
@@ -67,11 +107,13 @@ def test_every_plan_fits_shared_memory(target):
         if target.quant == "int4" or shape not in INT4_OPTIONS
     ]
     configs.append(config_of("experts_384", target).model_copy(update=largest))
+    backend, room = available_backends()[target.backend], CHIPS[sm].features.shared_bytes
     for config in configs:
-        for plan in plans(target, config):
+        candidates = [p for limit in (1, 32, 5000) for p in backend.candidates(config, sm, limit)]
+        for plan in {*plans(target, config, sm), *candidates}:
             if not isinstance(plan, DensePlan):
-                assert min(plan.up.stages, plan.down.stages) >= 3, plan
-            assert max(kernel.shared_bytes for kernel in every_kernel(plan)) <= SHARED_BYTES, plan
+                assert min(plan.up.stages, plan.down.stages) >= (3 if sm == 90 else 2), plan
+            assert max(kernel.shared_bytes for kernel in every_kernel(plan)) <= room, plan
 
 
 @pytest.mark.parametrize("quant", ["fp8_block", "fp8_channel"])

@@ -1,8 +1,11 @@
-"""Copies a tile's token rows into the stages, from wherever they lie."""
+"""Copies a tile's token rows into the stages, from wherever they lie.
+
+Without TMA, its warps also copy their shares of the weights.
+"""
 
 from moe_backends.kernels.arguments import Arguments
-from moe_backends.kernels.dsl import Value, element, loop, select, split, when
-from moe_backends.kernels.grouped.fragments import MMA_ROWS
+from moe_backends.kernels.dsl import WARP, Value, element, loop, select, split, when
+from moe_backends.kernels.grouped.fragments import MMA_ROWS, weight_tile
 from moe_backends.kernels.grouped.route import route_weights
 from moe_backends.kernels.grouped.rows import rows_for
 from moe_backends.kernels.grouped.schedule import Job
@@ -12,6 +15,7 @@ from moe_backends.kernels.memory import copy_async, load_int, swizzled
 from moe_backends.kernels.pipeline import RingCursor
 from moe_backends.kernels.plan import OPERAND_A_TOKENS, GroupedGemm, GroupedPlan
 from moe_backends.kernels.projection import LINE_BYTES
+from moe_backends.kernels.weights import Place
 
 _ROWS_PER_PASS = GATHER_THREADS // (LINE_BYTES // 16)
 
@@ -28,7 +32,7 @@ class Gather:
         thread: Value,
     ) -> None:
         self.gemm, self.projection, self.shared, self.thread = gemm, gemm.projection, shared, thread
-        self.rows = rows_for(self.projection, kernel, args)
+        self.args, self.rows = args, rows_for(self.projection, kernel, args)
         self.slots, self.weights = kernel.scratch(args, "slot_of_row"), route_weights(kernel, args)
         self.first, self.unit = split(thread, LINE_BYTES // 16)
         self._sorted = self.projection.is_up and not kernel.plan.masked
@@ -53,12 +57,18 @@ class Gather:
             source = split(self._slot(row), self.projection.config.top_k)[0]
         return select(row < self._job.rows, source, -1)
 
-    def copy_steps(self) -> None:
-        projection = self.projection
+    def copy_steps(self, tile: Value) -> None:
+        projection, job = self.projection, self._job
+        weights = weight_tile(projection, self.gemm.tile)
         with loop(0, projection.steps) as step:
             stage = Stage(self.gemm, self.shared, self.cursor.slot)
             stage.empty.wait(self.cursor.phase ^ 1)
             self._copy_rows(stage, step)
+            if weights.copying_warps > 1:
+                # A tile with room to spare is mostly its expert's last.
+                place, last = Place(job.expert, tile, step), job.rows < self.gemm.tile.tokens
+                warp = 1 + split(self.thread, WARP)[0]
+                weights.copy_by_lanes(self.args, stage.weights, place, last, warp)
             for token, source in self._scaled:
                 scale = self.rows.scale_address(source, step * projection.step_depth)
                 copy_async(stage.token_scales + 4 * token, scale, 4, source >= 0)

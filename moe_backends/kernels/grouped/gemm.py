@@ -64,8 +64,8 @@ class Gemm:
             if self.handover and not self.projection.is_up:
                 self.handover.wait_for_up(job.expert)
             gather.locate(job)
-            with self.queue.tiles_of(job):
-                gather.copy_steps()
+            with self.queue.tiles_of(job) as tile:
+                gather.copy_steps(tile)
         commit_copies()
         wait_for_copies()
 

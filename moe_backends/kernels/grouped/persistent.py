@@ -1,6 +1,6 @@
 """The persistent, warp-specialized launch of one grouped GEMM, or of both and the combine.
 
-Two or four warpgroups multiply. Of one more, one warp claims jobs and fetches weights, and
+Up to four warpgroups multiply. Of one more, one warp claims jobs and fetches weights, and
 three gather token rows.
 """
 
@@ -48,7 +48,8 @@ class Persistent(Kernel[GroupedPlan]):
         self.name = "grouped_" + ("chain" if plan.chained else gemms[0].projection.name)
         tiles = [gemm.tile for gemm in gemms]
         small = all(tile.weight_rows * tile.tokens <= 128 * 128 for tile in tiles)
-        self.loader_registers, self.mma_registers = _REGISTERS[tiles[0].warpgroups, small]
+        moves = plan.features.warpgroup_mma
+        self.registers = _REGISTERS[tiles[0].warpgroups, small] if moves else None
         self.mma_threads = tiles[0].mma_threads
         self.threads = self.mma_threads + WARPGROUP
 
@@ -83,12 +84,14 @@ class Persistent(Kernel[GroupedPlan]):
 
         multiplies, loads = either(warp < self.mma_threads // WARP)
         with multiplies:
-            set_registers(self.mma_registers, more=True)
+            if self.registers:
+                set_registers(self.registers[1], more=True)
             jobs = in_turn(lambda phase: phase.multiply(warp))
             if (handover := phases[-1].handover) and not self.plan.masked:
                 combine_after_down(self, args, lambda: handover.finish_down(jobs))
         with loads:
-            set_registers(self.loader_registers, more=False)
+            if self.registers:
+                set_registers(self.registers[0], more=False)
             fetches, gathers = either(warp == self.mma_threads // WARP)
             with fetches:
                 in_turn(Gemm.fetch_weights)
