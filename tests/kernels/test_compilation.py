@@ -7,8 +7,9 @@ from itertools import product
 
 import pytest
 
-from moe_backends import MoEConfig, available_backends
+from moe_backends import MoEConfig, Weights, available_backends
 from moe_backends.arch import CHIPS, FAMILIES, HOPPER, KNOWN_SMS
+from moe_backends.kernels.arguments import Arguments
 from moe_backends.kernels.build import kernels
 from moe_backends.kernels.cache import compiled, entry_path
 from moe_backends.kernels.plan import CastPlan, DensePlan
@@ -114,6 +115,10 @@ def test_every_plan_and_candidate_fits_shared_memory(target, sm):
             if not isinstance(plan, DensePlan):
                 assert min(plan.up.stages, plan.down.stages) >= (3 if sm == 90 else 2), plan
             assert max(kernel.shared_bytes for kernel in every_kernel(plan)) <= room, plan
+
+
+def test_kernels_take_the_weights_in_the_order_that_backends_pass_them():
+    assert tuple(name for name in Arguments._fields if name in Weights._fields) == Weights._fields
 
 
 @pytest.mark.parametrize("quant", ["fp8_block", "fp8_channel"])

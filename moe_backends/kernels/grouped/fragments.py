@@ -40,12 +40,7 @@ class Fragments:
     """
 
     def __init__(
-        self,
-        weights: WeightTile,
-        tokens: int,
-        weights_are_a: bool,
-        warp: Value,
-        warpgroups: int = 2,
+        self, weights: WeightTile, tokens: int, weights_are_a: bool, warp: Value, warpgroups: int
     ) -> None:
         self.warpgroups = warpgroups
         self.weights, self.tokens, self.weights_are_a = weights, tokens, weights_are_a

@@ -1,5 +1,7 @@
 """The one mainloop of the grouped GEMMs: sums a tile over its depth, stage by stage."""
 
+from functools import partial
+
 from moe_backends.kernels.dsl import Value, either, loop, select
 from moe_backends.kernels.grouped.fragments import Fragments, weight_tile
 from moe_backends.kernels.grouped.stages import Stage
@@ -17,10 +19,9 @@ class Mainloop:
     def __init__(self, gemm: GroupedGemm, shared: Value, warp: Value) -> None:
         self.gemm, self.projection, self.shared, tile = gemm, gemm.projection, shared, gemm.tile
         weights = weight_tile(self.projection, tile)
-        self.fragments = Fragments(
-            weights, tile.tokens, tile.weights_operand == "A", warp, tile.warpgroups
-        )
-        self.overflow = Fragments(weights, tile.overflow, True, warp) if tile.overflow else None
+        fragments = partial(Fragments, weights, warp=warp, warpgroups=tile.warpgroups)
+        self.fragments = fragments(tile.tokens, weights_are_a=tile.weights_operand == "A")
+        self.overflow = fragments(tile.overflow, weights_are_a=True) if tile.overflow else None
         kind = WarpgroupMultiplier if gemm.features.warpgroup_mma else WarpMultiplier
         self.multiplier = kind(self.fragments, tile.tokens)
         self._for_overflow = self.overflow and kind(self.overflow, tile.tokens)

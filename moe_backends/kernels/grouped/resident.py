@@ -220,7 +220,9 @@ class _Block:
     def _multiply(self, warp: Value) -> None:
         """The warpgroups take a segment's rows in turns, 64 at a time."""
         warpgroup, place = split(warp, 4)
-        fragments = Fragments(self.kernel.weights, MMA_ROWS, False, place)
+        fragments = Fragments(
+            self.kernel.weights, MMA_ROWS, False, place, self.gemm.tile.warpgroups
+        )
         multiplier = WarpgroupMultiplier(fragments, self.gemm.rows)
         epilogue = DirectEpilogue(fragments)
         cursor, turn = RingCursor(self.gemm.stages), Variable(warpgroup)
