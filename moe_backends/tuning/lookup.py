@@ -1,9 +1,11 @@
 """Finds a layer's table, and turns it into plans. It never tunes."""
 
+import os
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
+from glob import glob
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -26,7 +28,8 @@ def find_tuning(config: MoEConfig, sm: int, gpu: str) -> Tuning:
     if settings().disable:
         return Tuning()
     key = Key.of(config, sm, gpu)
-    path = next((at for folder in _folders() if (at := folder / key.file_name).exists()), None)
+    # `Path.exists` would raise in a folder that this user may not enter, such as another's home.
+    path = next(filter(os.path.exists, (folder / key.file_name for folder in _folders())), None)
     if path is None:
         return Tuning()
     try:
@@ -41,7 +44,7 @@ def find_tuning(config: MoEConfig, sm: int, gpu: str) -> Tuning:
 def tuned_gpus(config: MoEConfig, sm: int) -> list[str]:
     """The GPUs of this SM that have a table for this layer."""
     pattern, names = "*" + Key.of(config, sm, "").file_name, set()
-    for path in (path for folder in _folders() for path in folder.glob(pattern)):
+    for path in (folder / name for folder in _folders() for name in glob(pattern, root_dir=folder)):
         # Whoever would use a damaged table gets the warning.
         with suppress(OSError, ValueError):
             names.add(Table.read(path).key.gpu)
@@ -70,9 +73,8 @@ def _tuning(table: Table, key: Key, config: MoEConfig) -> Tuning:
     # Where all of a backend's candidates were dropped, a request by name gets its usual plan.
     for backend, plans in tuned.items():
         usual = backend.plans(config, key.sm)
-        for limit in (each.limit for each in table.ranges if each.limit not in plans):
-            if limit <= backend.MAX_TOKENS:
-                plans[limit] = plan_for(usual, limit)
+        for limit in {min(each.limit, backend.MAX_TOKENS) for each in table.ranges} - set(plans):
+            plans[limit] = plan_for(usual, limit)
     return Tuning(
         tuple(winners),
         {backend: merged(dict(sorted(plans.items()))) for backend, plans in tuned.items()},

@@ -3,7 +3,7 @@
 import hashlib
 import re
 from pathlib import Path
-from tempfile import NamedTemporaryFile
+from tempfile import TemporaryDirectory
 from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
@@ -18,10 +18,11 @@ class Stored(BaseModel):
     def write(self, path: Path) -> None:
         """Readers see the old file or the new one, never a part."""
         path.parent.mkdir(parents=True, exist_ok=True)
-        with NamedTemporaryFile("w", dir=path.parent, suffix=".draft", delete=False) as draft:
-            draft.write(self.model_dump_json(indent=1, exclude_defaults=True) + "\n")
-        Path(draft.name).chmod(0o644)
-        Path(draft.name).replace(path)
+        with TemporaryDirectory(dir=path.parent, suffix=".draft") as folder:
+            draft = Path(folder, path.name)
+            draft.write_text(self.model_dump_json(indent=1, exclude_defaults=True) + "\n", "utf-8")
+            draft.chmod(0o644)
+            draft.replace(path)
 
     @classmethod
     def read(cls, path: Path) -> Self:

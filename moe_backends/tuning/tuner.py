@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import NamedTuple
 
 from moe_backends.backends.base import UNLIMITED
@@ -27,6 +28,7 @@ _WORTH_A_CHANGE = 0.98
 """Of the usual plan's time. A smaller gain may be noise, and costs a further plan to compile."""
 _COMPILE_SECONDS, _TRIAL_SECONDS = 300, 30
 _MOST_COMPILERS = 16
+_DECIMALS = 1
 
 Progress = Callable[[str, int, int], None]
 """Takes a phase's name, its steps so far and all its steps."""
@@ -73,10 +75,18 @@ class Tuner:
 
     def run(self, progress: Progress) -> Table:
         """Finish the trials, and write the table."""
+        _require_writable(self.path.parent, "MOEB_TABLE_DIR")
+        # The process that times kernels gets them through the cache, which is private.
+        _require_writable(settings().cache_dir, "MOEB_CACHE_DIR", mode=0o700)
         self.journal.write(self._journal_path)
         self._compile(progress)
         self._time(progress)
-        table = Table(version=1, key=self.key, ranges=tuple(map(self._range, self.contests)))
+        try:
+            table = Table(version=1, key=self.key, ranges=tuple(map(self._range, self.contests)))
+        except UnsupportedError:
+            # The cause may pass, as a full GPU does, so the next run must try again.
+            self._journal_path.unlink(missing_ok=True)
+            raise
         table.write(self.path)
         self._journal_path.unlink(missing_ok=True)
         return table
@@ -87,14 +97,18 @@ class Tuner:
             return None
         return self.journal.times.get(candidate.name, {}).get(contest.tokens[-1])
 
+    def untuned_microseconds(self, contest: Contest) -> float | None:
+        """Of the cost model's choice, rounded as a table's times are."""
+        time = self.microseconds(contest.usual, contest) if contest.usual else None
+        return time and round(time, _DECIMALS)
+
     def _compile(self, progress: Progress) -> None:
         waiting = list(dict.fromkeys(each for _, each in self._untimed()))
-        total, done = len(waiting), []
+        total, done, shared = len(waiting), [], iter(waiting)
 
-        def compile_some(_: int) -> None:
-            with Worker(trial.start_compiling) as worker, suppress(IndexError):
-                while True:
-                    candidate = waiting.pop()
+        def compile_some(worker: Worker) -> None:
+            with worker:
+                for candidate in shared:
                     try:
                         worker.call(_COMPILE_SECONDS, trial.compile_candidate, candidate)
                     except Failure as failure:
@@ -103,11 +117,15 @@ class Tuner:
                     progress("Compiling", len(done), total)
 
         count = min(len(os.sched_getaffinity(0)), _MOST_COMPILERS)
+        workers = [Worker(trial.start_compiling) for _ in range(count)]
         with ThreadPoolExecutor(count) as threads:
             try:
-                list(threads.map(compile_some, range(count)))
+                list(threads.map(compile_some, workers))
             finally:
                 waiting.clear()
+                for worker in workers:
+                    worker.kill()
+        self.journal.write(self._journal_path)
 
     def _time(self, progress: Progress) -> None:
         waiting, journal = list(self._untimed()), self.journal
@@ -141,10 +159,20 @@ class Tuner:
         )
         best: dict[str, Choice] = {}
         for each in ranked:
-            name, time = each.backend.name, round(times[each], 1)
+            name, time = each.backend.name, round(times[each], _DECIMALS)
             best.setdefault(name, Choice(backend=name, plan=each.plan.label, microseconds=time))
         last = contest.tokens[-1]
         return Range(last=last if last < UNLIMITED else None, choices=tuple(best.values()))
+
+
+def _require_writable(folder: Path, setting: str, mode: int = 0o777) -> None:
+    try:
+        folder.mkdir(mode, parents=True, exist_ok=True)
+        TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise OSError(
+            f"cannot write to {folder} ({error.strerror}); set {setting} to another folder"
+        ) from error
 
 
 def _contests(config: MoEConfig, sm: int) -> Iterator[Contest]:

@@ -59,6 +59,20 @@ def test_the_users_table_comes_before_a_shipped_one(path, monkeypatch):
     assert lookup.plan_for(tuned().tuned[dense], 16).warps == 8
 
 
+def test_a_backend_has_a_plan_up_to_its_limit_whatever_the_ranges(path):
+    table = Table.read(path)
+    last = table.ranges[-1]
+    table.model_copy(update={"ranges": (table.ranges[0], last)}).write(path)
+    dense = tuned().backend_for(1)
+    assert max(tuned().tuned[dense]) == dense.MAX_TOKENS
+
+
+def test_a_folder_that_cannot_be_searched_holds_no_table(tmp_path, set_env):
+    # As with a lack of permission, which would not stop root, the error is not "no such file".
+    set_env(MOEB_TABLE_DIR=str(tmp_path / ("long" * 100)))
+    assert not tuned().tuned and lookup.tuned_gpus(CONFIG, 90) == []
+
+
 def test_a_switch_sets_tables_aside(path, set_env):
     set_env(MOEB_DISABLE="tuned_tables")
     assert not tuned().tuned

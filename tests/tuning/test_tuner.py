@@ -2,7 +2,13 @@
 
 import json
 import os
+import signal
+import subprocess
+import sys
 import time
+from pathlib import Path
+from threading import Timer, main_thread
+from unittest.mock import Mock
 
 import pytest
 from typer.testing import CliRunner
@@ -53,6 +59,26 @@ def test_a_worker_outlives_errors_crashes_and_hangs():
         assert worker.call(60, os.getpid) != first
 
 
+def test_ctrl_c_is_left_to_the_parent():
+    with Worker(os.getpid) as worker:
+        assert worker.call(60, signal.raise_signal, signal.SIGINT) is None
+
+
+def test_a_worker_ends_when_its_parent_is_killed():
+    script = (
+        "import os, time; from moe_backends.tuning.worker import Worker\n"
+        "worker = Worker(os.getpid)\n"
+        "print(worker.call(60, os.getpid), flush=True)\n"
+        "worker.call(60, time.sleep, 60)"
+    )
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script], **pipes) as parent:
+        assert int(parent.stdout.readline()) != parent.pid
+        parent.kill()
+        # The pipes close only when every process that inherited them has ended.
+        parent.communicate(timeout=10)
+
+
 @pytest.mark.parametrize("sm", [80, 89, 90, 100, 120])
 @pytest.mark.parametrize("quant", ["none", "fp8_block", "int4"])
 def test_the_cost_models_choice_is_a_candidate_and_wins_a_tie(tune, sm, quant):
@@ -95,7 +121,41 @@ def test_no_table_is_written_where_nothing_works(tune, folder):
 
     with pytest.raises(UnsupportedError, match=r"no candidate works at 1 tokens.*it hung"):
         tune(fail)
-    assert not list(folder.glob("*.json"))
+    assert not list(folder.iterdir())
+    assert tune(lambda *_: 10.0)[0].journal.dropped == {}
+
+
+@pytest.mark.parametrize("setting", ["MOEB_TABLE_DIR", "MOEB_CACHE_DIR"])
+def test_a_folder_that_cannot_be_written_stops_the_run_at_once(tune, folder, set_env, setting):
+    # Permissions would not stop root.
+    (folder / "file").touch()
+    set_env(**{setting: str(folder / "file" / "below")})
+    with pytest.raises(OSError, match=f"cannot write to .*below.*set {setting}"):
+        tune(lambda *_: pytest.fail("a candidate was timed"))
+
+
+def test_an_interrupted_write_leaves_the_old_table_and_no_draft(tune, folder, monkeypatch):
+    run, table = tune(lambda *_: 10.0)
+    monkeypatch.setattr(Path, "replace", Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        table.model_copy(update={"ranges": table.ranges[-1:]}).write(run.path)
+    assert list(folder.iterdir()) == [run.path] and table.read(run.path) == table
+
+
+def test_an_interruption_ends_the_compilers_and_drops_nothing(monkeypatch):
+    def slow(worker, *_):
+        call(worker, 60, os.getpid)
+        Timer(0.2, signal.pthread_kill, (main_thread().ident, signal.SIGINT)).start()
+        call(worker, 60, time.sleep, 60)
+
+    call, start = Worker.call, time.monotonic()
+    monkeypatch.setattr(tuner, "_MOST_COMPILERS", 1)
+    monkeypatch.setattr(trial, "start_compiling", os.getpid)
+    monkeypatch.setattr(Worker, "call", slow)
+    with pytest.raises(KeyboardInterrupt):
+        tuner.Tuner(CONFIG, 90, GPU).run(lambda *progress: None)
+    assert time.monotonic() - start < 30
+    assert tuner.Tuner(CONFIG, 90, GPU).journal.dropped == {}
 
 
 @pytest.mark.parametrize("resume", [True, False])
