@@ -9,6 +9,7 @@ import typer
 
 if TYPE_CHECKING:
     from rich.console import Console
+    from rich.progress import Progress
 
 
 class CommandError(Exception):
@@ -20,6 +21,16 @@ def console(stderr: bool = False) -> "Console":
 
     # Paths and names may hold brackets and colons, which are not styles or emoji.
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def progress_bar() -> "Progress":
+    """On a terminal only, and gone once it is done."""
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+    stderr = console(stderr=True)
+    text = TextColumn("{task.description}", markup=False)
+    columns = text, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    return Progress(*columns, console=stderr, transient=True, disable=not stderr.is_terminal)
 
 
 def note(message: object) -> None:

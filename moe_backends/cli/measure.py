@@ -14,9 +14,10 @@ from moe_backends.cli.workload import routed_bytes
 from moe_backends.config import MoEConfig
 from moe_backends.factory import create_moe
 from moe_backends.formats import get_format, relative_error
+from moe_backends.resolution import Resolution
 from moe_backends.routing import route
 from moe_backends.trials.inputs import random_calls
-from moe_backends.trials.timing import Inputs, host_microseconds, time_eagerly, time_in_graph
+from moe_backends.trials.timing import Inputs, Layer, host_microseconds, time_eagerly, time_in_graph
 
 _CHECKED_ROWS = 256
 
@@ -35,36 +36,54 @@ class Measurement:
     host_us: float | None
 
 
-def measure(
-    config: MoEConfig,
-    weights: Weights,
-    requested: str,
-    token_counts: list[int],
-    skew: float = 0.0,
-    rates: Rates | None = None,
-) -> Iterator[Measurement]:
-    """One result for each token count, on the weights' device. Only `rates` give a floor."""
-    device = weights.w13.device
-    layer = create_moe(config, requested, device)
-    layer.load_weights(*weights)
-    for tokens in token_counts:
-        backend = layer.resolution.backend_for(tokens)
-        calls = random_calls(config, tokens, skew, device)
+@dataclass(frozen=True)
+class Trial:
+    """What every backend of a layer is given. Only `rates` give a floor."""
+
+    config: MoEConfig
+    weights: Weights
+    skew: float = 0.0
+    rates: Rates | None = None
+
+    def of_backend(self, requested: str, token_counts: list[int]) -> Iterator[Measurement]:
+        """One result for each token count, on the weights' device."""
+        layer = create_moe(self.config, requested, self.weights.w13.device)
+        layer.load_weights(*self.weights)
+        for tokens in token_counts:
+            yield self.of_ours(layer.forward_logits, layer.resolution, requested, tokens)
+
+    def of_ours(
+        self, layer: Layer, resolution: Resolution, requested: str, tokens: int
+    ) -> Measurement:
+        backend = resolution.backend_for(tokens)
         # In a graph the reference runs every expert on every token, which says nothing.
-        if device.type == "cuda" and backend.PRIORITY != LAST_RESORT:
-            timing = time_in_graph(layer.forward_logits, calls)
-            host_us = host_microseconds(layer.forward_logits, calls[-1])
+        eager = backend.PRIORITY == LAST_RESORT
+        return self.of(layer, requested, backend.name, tokens, backend.QUANTIZES_ACTIVATIONS, eager)
+
+    def of(
+        self,
+        layer: Layer,
+        requested: str,
+        backend: str,
+        tokens: int,
+        quantizes_activations: bool,
+        eager: bool = False,
+    ) -> Measurement:
+        config, weights, device = self.config, self.weights, self.weights.w13.device
+        calls = random_calls(config, tokens, self.skew, device)
+        if device.type == "cuda" and not eager:
+            timing, host_us = time_in_graph(layer, calls), host_microseconds(layer, calls[-1])
         else:
-            timing, host_us = time_eagerly(layer.forward_logits, calls[-1]), None
+            timing, host_us = time_eagerly(layer, calls[-1]), None
         error = _error(config, weights, calls[-1], timing.output)
-        limit = get_format(config.quant).error_limit(backend.QUANTIZES_ACTIVATIONS)
+        limit = get_format(config.quant).error_limit(quantizes_activations)
         floor_us = None
-        if rates:
-            floor_us = rates.floor_us(config, tokens, routed_bytes(config, weights, calls))
-        yield Measurement(
+        if self.rates:
+            floor_us = self.rates.floor_us(config, tokens, routed_bytes(config, weights, calls))
+        return Measurement(
             tokens=tokens,
             requested=requested,
-            backend=backend.name,
+            backend=backend,
             error=error,
             error_limit=limit,
             passed=error <= limit,

@@ -1,17 +1,21 @@
 """Prints results as tables or as JSON."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 import typer
 from pydantic_core import to_json
+from rich.console import Console
 from rich.table import Table
 
 from moe_backends.arch import device_sm, sm_name
 from moe_backends.cli.console import CommandError, console
 from moe_backends.cli.measure import Measurement
+from moe_backends.cli.peers import Comparison
 from moe_backends.config import MoEConfig
+
+_WIDEST = 1000
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,7 @@ class LayerReport:
     config: MoEConfig
     weights: str
     results: list[Measurement]
+    vllm: Comparison = field(default_factory=Comparison)
 
 
 def device_name(device: torch.device) -> str:
@@ -53,14 +58,25 @@ def print_table(report: LayerReport) -> None:
     console().print(
         f"\n{report.model}: {describe(report.config)}, {report.weights} weights", soft_wrap=True
     )
-    rows = [_cells(result) for result in report.results]
+    _print_results(report.results, [_cells(result) for result in report.results])
+    vllm = report.vllm
+    if results := sorted(vllm.ours + vllm.peers, key=lambda result: result.tokens):
+        console().print("\nThrough vLLM's layer, by --moe-backend:")
+        _print_results(results, [_compared_cells(result, vllm) for result in results])
+    for flag, reason in vllm.not_run.items():
+        console().print(f"--moe-backend {flag} did not run: {reason}", soft_wrap=True)
+
+
+def _print_results(results: list[Measurement], rows: list[dict[str, str]]) -> None:
     headers = [header for header in rows[0] if any(row[header] for row in rows)]
     table = Table(box=None, pad_edge=False, collapse_padding=True)
     for header in headers:
         table.add_column(header, justify="left" if header == "backend" else "right", no_wrap=True)
-    for result, row in zip(report.results, rows, strict=True):
+    for result, row in zip(results, rows, strict=True):
         table.add_row(*(row[header] for header in headers), style=None if result.passed else "red")
-    console().print(table)
+    # A narrow terminal may wrap lines, but must not cut figures.
+    table.width = Console(width=_WIDEST).measure(table).maximum
+    console().print(table, crop=False)
 
 
 def require_right(reports: list[LayerReport]) -> None:
@@ -68,11 +84,16 @@ def require_right(reports: list[LayerReport]) -> None:
         f"{result.backend} on {report.model} at {result.tokens} tokens has an error of "
         f"{result.error:.3g}, above {result.error_limit}"
         for report in reports
-        for result in report.results
+        for result in report.results + report.vllm.ours
         if not result.passed
     ]
     if wrong:
         raise CommandError(wrong[0] + (f" (and {len(wrong) - 1} more)" if wrong[1:] else ""))
+
+
+def _compared_cells(result: Measurement, vllm: Comparison) -> dict[str, str]:
+    speedup = vllm.speedup(result) if result in vllm.ours else None
+    return _cells(result) | {"floor us": "", "speedup": f"{speedup:.2f}" if speedup else ""}
 
 
 def _cells(result: Measurement) -> dict[str, str]:

@@ -36,7 +36,7 @@ def run(
         from moe_backends.arch import pick_device
         from moe_backends.call import Weights
         from moe_backends.cli import report, workload
-        from moe_backends.cli.measure import measure
+        from moe_backends.cli.measure import Trial
         from moe_backends.models.checkpoint import read_weights
         from moe_backends.trials import inputs
 
@@ -52,7 +52,7 @@ def run(
             note("No GPU was found, so the layer runs on the CPU, in plain torch.")
 
         with console(stderr=True).status("Running (a kernel's first use compiles it)"):
-            results = list(measure(config, weights, backend, counts))
+            results = list(Trial(config, weights).of_backend(backend, counts))
         layer_report = report.LayerReport(subject.name, config, kind, results)
         if json:
             report.print_json(device=report.device_name(device), layers=[layer_report])

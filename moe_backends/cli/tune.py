@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from moe_backends.cli import options
-from moe_backends.cli.console import CommandError, console, note, one_line_messages
+from moe_backends.cli.console import CommandError, note, one_line_messages, progress_bar
 
 if TYPE_CHECKING:
     from moe_backends.tuning.table import Table
@@ -57,9 +57,7 @@ def tune(
 
 
 def _with_progress(tuner: "Tuner") -> "Table":
-    from rich.progress import Progress
-
-    with Progress(console=console(stderr=True), transient=True) as bar:
+    with progress_bar() as bar:
         task = bar.add_task("Starting", total=None)
         return tuner.run(
             lambda phase, done, total: bar.update(
@@ -74,7 +72,7 @@ def _report(tuner: "Tuner", table: "Table") -> dict:
             "first": contest.tokens[0],
             "last": tuned.last,
             **tuned.choices[0].model_dump(),
-            "untuned_microseconds": contest.usual and tuner.microseconds(contest.usual, contest),
+            "untuned_microseconds": tuner.untuned_microseconds(contest),
         }
         for contest, tuned in zip(tuner.contests, table.ranges, strict=True)
     ]

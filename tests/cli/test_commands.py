@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from moe_backends.models.files import bundled_models
 from tests.cli.calling import error_of, invoke, report
 
 SHAPE = "8,2,256,128,bf16"
+GPU_SHAPE = "16,2,1024,512,bf16"
 
 pytestmark = pytest.mark.usefixtures("no_override")
 
@@ -37,9 +39,9 @@ def folder(tmp_path):
 def test_help_imports_nothing_heavy():
     script = (
         "import sys; from moe_backends.cli import app\n"
-        "for command in 'explain', 'list', 'run', 'bench', 'warmup':\n"
+        "for command in 'explain', 'list', 'run', 'bench', 'tune', 'warmup':\n"
         "    app([command, '--help'], standalone_mode=False)\n"
-        "print(sorted({'torch', 'vllm', 'cutlass'} & set(sys.modules)))"
+        "print(sorted({'torch', 'vllm', 'cutlass', 'matplotlib'} & set(sys.modules)))"
     )
     output = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert "--skew" in output
@@ -124,6 +126,9 @@ def test_the_default_layers_are_bundled():
         (["run", "60000,2,200000,200000,bf16"], "GiB"),
         (["run", "deepseek-v3"], "one rank's share with --tp"),
         (["bench", SHAPE, "--skew", "nan"], "--skew is nan"),
+        (["bench", SHAPE, "--plot", "chart.txt"], "expected a name ending in .png"),
+        (["bench", SHAPE, "--plot", "no/such/chart.png"], "no/such is not a folder"),
+        (["bench", SHAPE, "--peers", ""], "is empty"),
         (["bench"], "no GPU was found"),
     ],
 )
@@ -133,8 +138,23 @@ def test_an_error_is_one_line(no_gpu, arguments, message):
 
 @pytest.mark.gpu
 def test_bench_on_the_gpu():
-    found = report("bench", "16,2,1024,512,bf16", "16,2,1024,512,fp8_block", "--tokens", "1,512")
+    # One backend of few plans, since compiling takes nearly all the time.
+    options = "--backend", "cutlass", "--tokens", "1,512", "--peers", "none"
+    found = report("bench", GPU_SHAPE, *options)
     assert 1e4 < found["rates"]["read_bytes_per_us"] < 1e8
-    for layer in found["layers"]:
-        few, many = layer["results"]
-        assert 0 < few["floor_us"] < many["floor_us"] < many["time_us"]
+    few, many = found["layers"][0]["results"]
+    assert 0 < few["floor_us"] < many["floor_us"] < many["time_us"]
+
+
+@pytest.mark.gpu
+def test_bench_against_vllm_on_the_gpu(tmp_path):
+    if not (find_spec("vllm") and find_spec("matplotlib")):
+        pytest.skip("needs vLLM and matplotlib")
+    chart = tmp_path / "chart.svg"
+    options = "--backend", "cutlass", "--tokens", 512, "--peers", "triton", "--plot", chart
+    vllm = report("bench", GPU_SHAPE, *options)["layers"][0]["vllm"]
+    assert vllm["not_run"] == {}
+    (ours,), (triton,) = vllm["ours"], vllm["peers"]
+    assert ours["backend"] == "cutlass" and "Triton" in triton["backend"]
+    assert triton["passed"] and min(ours["time_us"], triton["time_us"]) > ours["floor_us"]
+    assert "best vLLM backend" in chart.read_text()
