@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from importlib import import_module
 from pathlib import Path
 from threading import Timer, main_thread
 from unittest.mock import Mock
@@ -13,7 +14,7 @@ from unittest.mock import Mock
 import pytest
 from typer.testing import CliRunner
 
-from moe_backends import MoEConfig, UnsupportedError, create_moe, resolve
+from moe_backends import MoEConfig, UnsupportedError, arch, create_moe, resolve
 from moe_backends.arch import CHIPS, device_sm, pick_device
 from moe_backends.cli import app
 from moe_backends.tuning import trial, tuner
@@ -177,6 +178,22 @@ def test_an_interrupted_run_goes_on_where_it_stopped(tune, folder, resume):
         not resume
     )
     assert list(folder.iterdir()) == [run.path]
+
+
+def test_the_command_reports_the_gain_and_what_it_dropped(monkeypatch):
+    def call(worker, seconds, work, candidate, *_):
+        if "16 warps" in candidate.name:
+            raise Failure("it hung")
+        return 10.06
+
+    # Modules that it imports late must not keep the stand-ins below.
+    import_module("moe_backends.cli.report")
+    monkeypatch.setattr(Worker, "call", call)
+    monkeypatch.setattr(arch, "device_sm", lambda device: 90)
+    monkeypatch.setattr(arch, "gpu_name", lambda sm: GPU)
+    result = CliRunner().invoke(app, ["tune", "64,4,512,256,bf16"], catch_exceptions=False)
+    assert "take 1.000 times as long" in result.stdout and "Wrote " in result.stdout
+    assert "warning: dropped densegemm" in result.stderr
 
 
 @pytest.mark.gpu
