@@ -30,7 +30,7 @@ class MaskedRunner:
         self.backend = backend = resolution.spans[-1][0]
         spans = ((backend, range(1, UNLIMITED + 1)),)
         # Any other backend takes the rows as tokens with one id each, and its time follows all.
-        self._masks = issubclass(backend, GroupedBackend)
+        self.masks = issubclass(backend, GroupedBackend)
         resolutions = {UNLIMITED: Resolution(spans, {})}
         if issubclass(backend, GroupedBackend) and sm is not None:
             resolutions = {
@@ -43,7 +43,12 @@ class MaskedRunner:
     @property
     def takes_fp8(self) -> bool:
         """Whether `x` may come quantized, with a scale for every 128 values."""
-        return self._masks and self.backend.QUANTIZES_ACTIVATIONS
+        return self.masks and self.backend.QUANTIZES_ACTIVATIONS
+
+    @property
+    def rows_of_each_plan(self) -> list[int]:
+        """Values of `expected_rows` that between them choose every kernel."""
+        return [limit // self.config.num_experts for limit in self._limits]
 
     def prepare(self) -> None:
         for runner in self._runners:
@@ -80,13 +85,14 @@ class MaskedRunner:
                 raise ValueError(f"x_scale is given, but {self.backend.name} takes no FP8 rows")
             groups = (*shape[:2], ceil_div(hidden, ACTIVATION_GROUP))
             x_scale = checked_input("x_scale", x_scale, groups, (torch.float32,), device)
+            x_scale = x_scale.flatten(0, 1)
         x = checked_input("x", x, shape, dtypes if x_scale is None else (E4M3,), device)
         counts = checked_input("counts", counts, (experts,), (torch.int32,), device)
         runner.check_out(out, x)
         if not x.numel():
             return
         x, out = x.flatten(0, 1), out.flatten(0, 1)
-        if not self._masks:
+        if not self.masks:
             valid = torch.arange(shape[1], device=device) < counts[:, None]
             ids = torch.arange(experts, device=device)[:, None].where(valid, -1).view(-1, 1)
             runner.run(x, weights, ids, torch.ones_like(ids).float(), out=out, scratch=scratch)

@@ -2,15 +2,21 @@
 
 import os
 import shlex
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
+from moe_backends.arch import gpu_name, sm_name
 from moe_backends.cli.subject import Subject
 from moe_backends.config import MoEConfig, Routing
+from moe_backends.errors import UnsupportedError
 from moe_backends.factory import resolve
 from moe_backends.models.families import GPT_OSS_EXPERTS
 from moe_backends.models.files import ModelFiles
 from moe_backends.registry import AUTO, find_backend
+from moe_backends.resolution import Resolution
+
+INVARIANCE_VARIABLE = "VLLM_BATCH_INVARIANT"
 
 
 @dataclass(frozen=True)
@@ -22,12 +28,44 @@ class Serving:
     """Why, if it is."""
 
     @classmethod
-    def foretell(cls, subject: Subject, backend: str, sm: int) -> Self:
-        resolution = resolve(_from_ids(subject.config), backend, sm)
+    def foretell(cls, subject: Subject, backend: str, sm: int, invariant: bool = False) -> Self:
+        """Like the server, it follows this machine's tuned table and `VLLM_BATCH_INVARIANT`."""
+        invariant = invariant or os.environ.get(INVARIANCE_VARIABLE) == "1"
+        prefix = f"{INVARIANCE_VARIABLE}=1 " * invariant
+        resolution = _chosen(_shares(subject, invariant), backend, sm, gpu_name(sm))
         if reason := _obstacle(subject) or resolution.why_no_kernel(find_backend(backend)):
-            return cls(_command(subject, None), None, reason)
+            return cls(prefix + _command(subject, None), None, reason)
         granted = AUTO if backend in resolution.rejections else backend
-        return cls(_command(subject, granted), resolution.describe(), None)
+        return cls(prefix + _command(subject, granted), resolution.describe(), None)
+
+
+def served_layers(
+    subject: Subject, backend: str, sm: int, invariant: bool
+) -> list[tuple[MoEConfig, Resolution]]:
+    """Every share in every form, on each GPU that has a table and on one that has none."""
+    from moe_backends.tuning.lookup import tuned_gpus
+    from moe_backends.vllm_plugin.carry import carry_over
+
+    shares, layers = _shares(subject, invariant), []
+    forms = [form for share in shares for form in served_forms(share)]
+    for gpu in None, *sorted({name for form in forms for name in tuned_gpus(form, sm)}):
+        resolution = _chosen(shares, backend, sm, gpu)
+        if reason := resolution.why_no_kernel(find_backend(backend)):
+            raise UnsupportedError(f"there is no kernel for this layer on {sm_name(sm)} ({reason})")
+        for form in forms:
+            # The plugin does not build a form that one of the chosen backends refuses.
+            with suppress(UnsupportedError):
+                layers.append((form, carry_over(resolution, form, sm, gpu)))
+    return layers
+
+
+def _shares(subject: Subject, invariant: bool) -> list[MoEConfig]:
+    return [share.model_copy(update={"batch_invariant": invariant}) for share in subject.shares]
+
+
+def _chosen(shares: list[MoEConfig], backend: str, sm: int, gpu: str | None) -> Resolution:
+    """The largest share decides for all."""
+    return resolve(_from_ids(shares[0]), backend, sm, gpu)
 
 
 def served_forms(config: MoEConfig) -> list[MoEConfig]:

@@ -5,12 +5,28 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Annotated
 
 import typer
 
 from moe_backends.arch import sm_name
 from moe_backends.cli import options
 from moe_backends.cli.console import CommandError, console, note, one_line_messages
+
+BatchInvariant = Annotated[
+    bool,
+    typer.Option(
+        "--batch-invariant",
+        envvar="VLLM_BATCH_INVARIANT",
+        help="Compile for a server that runs with VLLM_BATCH_INVARIANT=1.",
+    ),
+]
+LowLatency = Annotated[
+    bool,
+    typer.Option(
+        "--low-latency", help="Also compile for --all2all-backend deepep_low_latency. Needs --ep."
+    ),
+]
 
 
 def warmup(
@@ -20,6 +36,8 @@ def warmup(
     tp: options.TensorParallel = 1,
     ep: options.ExpertParallel = 1,
     backend: options.Backend = "auto",
+    batch_invariant: BatchInvariant = False,
+    low_latency: LowLatency = False,
     json: options.Json = False,
 ) -> None:
     """Fill the kernel cache for a model, as in a container build.
@@ -33,35 +51,32 @@ def warmup(
         if sm is None:
             raise CommandError("no GPU was found; name the one to compile for, as in --sm 90")
         subject = Subject.parse(model, tp, ep)
+        if low_latency and (ep == 1 or len(subject.shares) > 1):
+            experts = subject.whole.num_experts
+            raise CommandError(
+                f"--low-latency needs an --ep above 1 that divides {experts} experts"
+            )
 
         from moe_backends.cli import report, workload
-        from moe_backends.cli.serving import Serving, served_forms
-        from moe_backends.factory import resolve
-        from moe_backends.registry import find_backend
+        from moe_backends.cli.serving import Serving, served_layers
+        from moe_backends.masked_runner import MaskedRunner
         from moe_backends.runner import Runner
         from moe_backends.settings import settings
-        from moe_backends.tuning.lookup import tuned_gpus
 
         workload.require_plausible(subject.config)
-        runners = []
-        for config in (form for share in subject.shares for form in served_forms(share)):
-            # The GPU that will serve may be any that has a table, or one that has none.
-            for name in None, *tuned_gpus(config, sm):
-                resolution = resolve(config, backend, sm, name)
-                if not (reason := resolution.why_no_kernel(find_backend(backend))):
-                    runners.append(Runner(config, resolution, sm))
-        if not runners:
-            raise CommandError(f"there is no kernel for this layer on {sm_name(sm)} ({reason})")
+        layers = served_layers(subject, backend, sm, batch_invariant)
+        runners = [Runner(*layer, sm) for layer in layers]
+        masked = [MaskedRunner(*layer, sm) for layer in layers if low_latency]
         if message := runners[0].resolution.fallback_message:
             note(f"warning: {message}")
-        if reason := Serving.foretell(subject, backend, sm).left_to_vllm:
+        if reason := Serving.foretell(subject, backend, sm, batch_invariant).left_to_vllm:
             note(f"warning: vLLM will not use these kernels: {reason}")
 
         folder, start = settings().cache_dir, time.perf_counter()
         before = _entries(folder)
         with _insisting_on_the_cache(), console(stderr=True).status("Compiling"):
-            for runner in runners:
-                runner.prepare()
+            for prepare in [each.prepare for each in runners] + [each.prepare for each in masked]:
+                prepare()
         written, seconds = len(_entries(folder) - before), time.perf_counter() - start
         if json:
             report.print_json(
@@ -74,6 +89,8 @@ def warmup(
             )
         else:
             typer.echo(f"{subject.name} on {sm_name(sm)}: {runners[0].resolution.describe()}")
+            if masked:
+                typer.echo(f"With low latency: {masked[0].backend.name}")
             typer.echo(f"New entries in {folder}: {written}, in {seconds:.1f} s")
 
 

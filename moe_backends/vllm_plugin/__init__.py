@@ -1,10 +1,11 @@
 """`--moe-backend moeb` for vLLM, which calls `register` in each of its processes."""
 
-from moe_backends.vllm_plugin import version
-
 
 def register() -> None:
     """Add our names to `--moe-backend`. Calling it again changes nothing."""
+    # Not at the top, since the commands use a module of this package without vLLM.
+    from moe_backends.vllm_plugin import version
+
     if version.is_tested():
         # Another version of vLLM may lack what this module imports.
         from moe_backends.vllm_plugin import hooks

@@ -5,9 +5,8 @@ from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig, FusedMoEQuantConfig
 
-from moe_backends.config import MoEConfig
-from moe_backends.factory import Resolution
 from moe_backends.formats.fp8 import E4M3
+from moe_backends.vllm_plugin.served import ServedLayer
 
 # These deliver one row for each token, with global ids. Rows of padding have no valid id.
 _ROW_PER_TOKEN = (
@@ -26,6 +25,8 @@ def unknown_all_to_all(moe: FusedMoEConfig, vllm_config: VllmConfig) -> str | No
     parallel = moe.moe_parallel_config
     if parallel.use_deepep_v2_kernels and vllm_config.kernel_config.deepep_v2_do_expand:
         return "deepep_v2 with deepep_v2_do_expand"
+    if parallel.use_deepep_ll_kernels:
+        return None
     if parallel.use_all2all_kernels and parallel.all2all_backend not in _ROW_PER_TOKEN:
         return parallel.all2all_backend
     return None
@@ -36,22 +37,31 @@ def most_rows(moe: FusedMoEConfig) -> int:
     return (moe.max_num_tokens + moe.sp_size) * max(moe.ep_size, moe.dp_size * moe.pcp_size)
 
 
-def input_format(
-    moe: FusedMoEConfig, config: MoEConfig, resolution: Resolution
-) -> FusedMoEQuantConfig:
+def input_format(moe: FusedMoEConfig, served: ServedLayer) -> FusedMoEQuantConfig:
     """What vLLM is to make of the activations before it sends them. It need not know the weights.
 
-    FP8 halves the traffic. That pays in DeepEP's large batches, which we round to FP8 anyway.
+    Scales are float32, since our experts do not ask for packed ones.
     """
-    largest_batches = resolution.spans[-1][0]
-    if (
+    if _sends_fp8(moe, served):
+        return FusedMoEQuantConfig.make(E4M3, block_shape=[_FP8_GROUP, _FP8_GROUP])
+    return FusedMoEQuantConfig.make()
+
+
+def _sends_fp8(moe: FusedMoEConfig, served: ServedLayer) -> bool:
+    """FP8 halves DeepEP's traffic, and costs nothing where we would round to it anyway."""
+    config = served.config
+    if config.batch_invariant:
+        # Only our own rounding is known to be the same in every batch.
+        return False
+    if moe.use_deepep_ll_kernels:
+        return served.masked_runner.takes_fp8
+    largest_batches = served.resolution.spans[-1][0]
+    return (
         moe.use_deepep_ht_kernels
         and config.quant == "fp8_block"
         and config.scale_block == _FP8_GROUP
         and largest_batches.QUANTIZES_ACTIVATIONS
-    ):
-        return FusedMoEQuantConfig.make(E4M3, block_shape=[_FP8_GROUP, _FP8_GROUP])
-    return FusedMoEQuantConfig.make()
+    )
 
 
 def dequantize(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:

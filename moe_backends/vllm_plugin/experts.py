@@ -13,6 +13,7 @@ from vllm.model_executor.layers.fused_moe.config import (
 from vllm.model_executor.layers.fused_moe.modular_kernel import (
     FusedMoEActivationFormat,
     FusedMoEExpertsModular,
+    TopKWeightAndReduce,
 )
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
 
@@ -20,14 +21,21 @@ from moe_backends.vllm_plugin.activation import ACTIVATIONS
 from moe_backends.vllm_plugin.dispatch import dequantize, most_rows
 from moe_backends.vllm_plugin.served import ServedLayer
 
+Shapes = tuple[tuple[int], tuple[int], tuple[int, ...]]
+"""Of vLLM's two workspaces, and of the output."""
+
 
 class Experts(FusedMoEExpertsModular):
     """The `_supports` answers cover what the plugin can pass on; backends judge the rest."""
 
     def __init__(
-        self, moe_config: FusedMoEConfig, quant_config: FusedMoEQuantConfig, served: ServedLayer
+        self,
+        moe_config: FusedMoEConfig,
+        quant_config: FusedMoEQuantConfig,
+        served: ServedLayer,
+        **batch_sizes: int,
     ) -> None:
-        super().__init__(moe_config, quant_config)
+        super().__init__(moe_config, quant_config, **batch_sizes)
         self.served = served
         self._ones: Tensor | None = None
 
@@ -48,6 +56,10 @@ class Experts(FusedMoEExpertsModular):
         return True
 
     @staticmethod
+    def _supports_batch_invariance() -> bool:
+        return True
+
+    @staticmethod
     def _supports_no_act_and_mul() -> bool:
         return True
 
@@ -60,15 +72,15 @@ class Experts(FusedMoEExpertsModular):
         # `unknown_all_to_all` judges it, and gives a reason that is the same on every rank.
         return True
 
-    def finalize_weight_and_reduce_impl(self) -> TopKWeightAndReduceNoOP:
+    def finalize_weight_and_reduce_impl(self) -> TopKWeightAndReduce:
         return TopKWeightAndReduceNoOP()
 
-    def workspace_shapes(
-        self, tokens: int, w13_rows: int, hidden: int, *others: object
-    ) -> tuple[tuple[int], tuple[int], tuple[int, int]]:
+    def workspace_shapes(self, tokens: int, w13_rows: int, hidden: int, *others: object) -> Shapes:
+        return self._shapes(self.served.scratch_bytes(tokens), (tokens, hidden))
+
+    def _shapes(self, scratch_bytes: int, output: tuple[int, ...]) -> Shapes:
         # Scratch is the second workspace, since the output may share memory with the first.
-        elements = -(-self.served.scratch_bytes(tokens) // self.moe_config.in_dtype.itemsize)
-        return (0,), (elements,), (tokens, hidden)
+        return (0,), (-(-scratch_bytes // self.moe_config.in_dtype.itemsize),), output
 
     def apply(  # type: ignore[override]
         self,

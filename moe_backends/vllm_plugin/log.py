@@ -1,11 +1,17 @@
 """What the plugin writes to vLLM's log."""
 
 import re
+import warnings
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import groupby
+from typing import Any
 
 from vllm.logger import init_logger
+
+from moe_backends.errors import TableWarning, UnsupportedError
+from moe_backends.settings import settings
 
 # vLLM's handler shows only the loggers under its own.
 logger = init_logger("vllm.moe_backends")
@@ -14,6 +20,29 @@ logger = init_logger("vllm.moe_backends")
 def warn_once(message: str) -> None:
     """Once in each worker: under pipeline parallelism they hold different layers."""
     logger.warning_once("moe-backends: %s", message, scope="process")
+
+
+def report_fallback(layer_name: str, reason: str, consequence: str = "") -> None:
+    """One warning or, under `MOEB_STRICT`, an error."""
+    if settings().strict:
+        raise UnsupportedError(f"MOEB_STRICT forbids a fallback for {layer_name}: {reason}")
+    warn_once(f"{consequence}: {reason}" if consequence else reason)
+
+
+@contextmanager
+def table_warnings_logged() -> Iterator[None]:
+    """Python would print them past vLLM's handlers."""
+    show_other = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *args: Any, **kwargs: Any) -> None:
+        if issubclass(category, TableWarning):
+            warn_once(str(message))
+        else:
+            show_other(message, category, *args, **kwargs)
+
+    with warnings.catch_warnings(action="always", category=TableWarning):
+        warnings.showwarning = show
+        yield
 
 
 def announce(service_by_layer: dict[str, str]) -> None:

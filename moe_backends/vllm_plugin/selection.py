@@ -1,8 +1,10 @@
 """Decides, as vLLM builds a layer, whether we serve it. After loading it would be too late."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from pydantic import ValidationError
+from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
@@ -13,17 +15,19 @@ from vllm.model_executor.layers.quantization.online.requantization import (
 from moe_backends.arch import device_sm, pick_device
 from moe_backends.config import MoEConfig
 from moe_backends.errors import OverrideError, UnsupportedError
-from moe_backends.factory import Resolution, current_override, resolve, select
+from moe_backends.factory import current_override, resolve_here, select
 from moe_backends.registry import AUTO, find_backend
-from moe_backends.settings import settings
+from moe_backends.resolution import Resolution, ends
 from moe_backends.vllm_plugin.activation import activation_fields, is_interleaved
 from moe_backends.vllm_plugin.dispatch import unknown_all_to_all
 from moe_backends.vllm_plugin.experts import Experts
-from moe_backends.vllm_plugin.log import warn_once
+from moe_backends.vllm_plugin.log import report_fallback, table_warnings_logged
+from moe_backends.vllm_plugin.masked_experts import MaskedExperts
 from moe_backends.vllm_plugin.methods import subclass_of
 from moe_backends.vllm_plugin.methods.base import ServedMethod
 from moe_backends.vllm_plugin.model_paths import model_type, path_needing_vllm
 from moe_backends.vllm_plugin.preload import mark_layout
+from moe_backends.vllm_plugin.ranks import carry_to_every_rank, shares_of
 from moe_backends.vllm_plugin.served import ServedLayer
 
 Build = Callable[[], FusedMoEMethodBase]
@@ -47,20 +51,14 @@ def choose_method(
             raise OverrideError(
                 f"the override {override!r} cannot serve {layer.layer_name}: {reason}"
             ) from reason
-        _refuse_if_strict(layer, str(reason))
-        warn_once(f"vLLM's own kernels serve the layers that ours cannot: {reason}")
+        consequence = "vLLM's own kernels serve the layers that ours cannot"
+        report_fallback(layer.layer_name, str(reason), consequence)
     else:
         if message := method.served.resolution.fallback_message:
-            _refuse_if_strict(layer, message)
-            warn_once(message)
+            report_fallback(layer.layer_name, message)
         return method
     vars(layer.moe_config).update(untouched)
     return build()
-
-
-def _refuse_if_strict(layer: RoutedExperts, reason: str) -> None:
-    if settings().strict:
-        raise UnsupportedError(f"MOEB_STRICT forbids a fallback for {layer.layer_name}: {reason}")
 
 
 def _take_over(layer: RoutedExperts, request: str, build: Build) -> ServedMethod:
@@ -75,7 +73,7 @@ def _take_over(layer: RoutedExperts, request: str, build: Build) -> ServedMethod
 
     _check_load_format(layer)
     mark_layout(layer)
-    method.experts_cls = Experts
+    method.experts_cls = _experts_class(layer)
     names = {ours: stored.name for ours, stored in method.parameters_of(config).items()}
     method.served = ServedLayer(layer, names, config, resolution, sm)
     return method
@@ -85,28 +83,31 @@ def _resolve_for_every_rank(
     layer: RoutedExperts, config: MoEConfig, request: str, sm: int | None
 ) -> Resolution:
     """Ranks with uneven shares of the experts must agree, not least on the type that they send."""
-    fewest, left_over = divmod(layer.moe_config.num_experts, layer.moe_config.ep_size)
-    smallest, largest = (
-        config.model_copy(update={"num_experts": share})
-        for share in (fewest, fewest + bool(left_over))
-    )
-    override = current_override()
-    # `select` is strict under an override. Without one it would warn outside vLLM's log.
-    resolution = (select if override else resolve)(largest, request, sm)
+    moe, override = layer.moe_config, current_override()
+    with table_warnings_logged():
+        # `select` is strict under an override. Without one it would warn outside vLLM's log.
+        resolution = (select if override else resolve_here)(shares_of(moe, config)[0], request, sm)
     asked_for = find_backend(request) or find_backend(override or AUTO)
     if reason := resolution.why_no_kernel(asked_for):
         raise UnsupportedError(reason)
-    for backend, _ in resolution.spans:
-        if left_over and (reason := backend.rejection(smallest, sm)):
-            raise UnsupportedError(f"{backend.name}, on a rank with {fewest} experts: {reason}")
-    return resolution
+    if moe.use_deepep_ll_kernels:
+        backend, tokens = resolution.spans[-1]
+        if ends(tokens):
+            raise UnsupportedError(f"{backend.name} cannot take a padded batch for each expert")
+        resolution = replace(resolution, spans=((backend, range(1, tokens.stop)),))
+    return carry_to_every_rank(resolution, moe, config, sm)
+
+
+def _experts_class(layer: RoutedExperts) -> type[Experts]:
+    return MaskedExperts if layer.moe_config.use_deepep_ll_kernels else Experts
 
 
 def _check_deployment(layer: RoutedExperts) -> None:
     moe, vllm_config = layer.moe_config, get_current_vllm_config()
     if name := unknown_all_to_all(moe, vllm_config):
         raise UnsupportedError(f"the all-to-all backend {name} is not implemented")
-    _, objection = Experts.is_supported_config(Experts, moe, None, None, moe.activation_format)
+    experts = _experts_class(layer)
+    _, objection = experts.is_supported_config(experts, moe, None, None, moe.activation_format)
     if objection:
         raise UnsupportedError(f"our {objection}")
     unsupported = {
@@ -182,6 +183,7 @@ def _describe(layer: RoutedExperts, method: ServedMethod) -> MoEConfig:
         "intermediate_size": intermediate_size,
         "dtype": str(moe.in_dtype).removeprefix("torch."),
         "bias": moe.has_bias,
+        "batch_invariant": envs.VLLM_BATCH_INVARIANT,
     }
     try:
         return MoEConfig.model_validate(fields | activation_fields(moe) | method.weight_format())

@@ -10,12 +10,18 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
 from vllm.v1.worker.workspace import current_workspace_manager
 
+from moe_backends.arch import caveat
+from moe_backends.backends.compiled import CompiledBackend
 from moe_backends.call import Weights
 from moe_backends.config import MoEConfig
-from moe_backends.factory import Resolution
+from moe_backends.errors import UnsupportedError
+from moe_backends.masked_runner import MaskedRunner
+from moe_backends.resolution import Resolution
 from moe_backends.runner import Runner
-from moe_backends.vllm_plugin.log import announce
+from moe_backends.vllm_plugin.checks import FailedCheckError
+from moe_backends.vllm_plugin.log import announce, report_fallback, warn_once
 from moe_backends.vllm_plugin.parameters import format_view
+from moe_backends.vllm_plugin.ranks import carry_to_every_rank
 from moe_backends.vllm_plugin.router import correction_bias, routing_of, why_ids
 
 
@@ -47,8 +53,19 @@ class ServedLayer:
         if not self._planned:
             layers = {self._layer.layer_name: self} | self._served_layers()
             announce({name: each._plan() for name, each in layers.items() if not each._planned})
-        self.runner = Runner(self.config, self.resolution, self._sm)
-        self.runner.prepare()
+        has_our_kernels = any(issubclass(b, CompiledBackend) for b, _ in self.resolution.spans)
+        if has_our_kernels and (message := caveat(self._sm)):
+            warn_once(message)
+        if self._layer.moe_config.use_deepep_ll_kernels:
+            self.masked_runner.prepare()
+        else:
+            self.runner = Runner(self.config, self.resolution, self._sm)
+            self.runner.prepare()
+
+    @cached_property
+    def masked_runner(self) -> MaskedRunner:
+        """It stands in for `runner` where rows come in a padded batch for each expert."""
+        return MaskedRunner(self.config, self.resolution, self._sm)
 
     @cached_property
     def weights(self) -> Weights:
@@ -104,7 +121,13 @@ class ServedLayer:
         for backend, _ in self.resolution.spans:
             if not backend.ROUTES_LOGITS:
                 return f"{backend.name} takes no logits"
-            if reason := backend.rejection(config, self._sm):
-                return f"{backend.name} cannot: {reason}"
-        self.config, self.takes_logits = config, True
+        moe = self._layer.moe_config
+        try:
+            resolution = carry_to_every_rank(self.resolution, moe, config, self._sm)
+        except FailedCheckError as error:
+            report_fallback(self._layer.layer_name, str(error), "vLLM routes in our place")
+            return "fused routing failed its check"
+        except UnsupportedError as reason:
+            return str(reason)
+        self.config, self.resolution, self.takes_logits = config, resolution, True
         return None

@@ -14,14 +14,17 @@ from vllm.model_executor.models import deepseek_v2, glm4_moe, granitemoe, mixtra
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from moe_backends import MoEConfig, Routing
+from moe_backends.backends import compiled
 from moe_backends.cli.serving import Serving, served_forms
 from moe_backends.cli.subject import Subject
 from moe_backends.models.files import ModelFiles
-from moe_backends.runner import Runner
 from moe_backends.vllm_plugin.flag import flag_values
+from tests.cli.calling import report
 from tests.vllm_plugin.checkpoints import FAMILIES, SIZES
 from tests.vllm_plugin.conftest import cuda_platform, vllm_process  # noqa: F401
 from tests.vllm_plugin.engine import build, compressed_fp8, engine_config, fp8, top_k_then_sigmoid
+from tests.vllm_plugin.ranks import each_rank
+from tests.vllm_plugin.test_data_parallel import LOW_LATENCY, wire  # noqa: F401
 from tests.vllm_plugin.test_selection import pretend_sm  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("no_override", "cuda_platform")
@@ -33,8 +36,11 @@ FP8_CHECKPOINT.ignored_layers = [f"{PREFIX}.gate"]
 
 
 @pytest.fixture(autouse=True)
-def no_compiling(monkeypatch):
-    monkeypatch.setattr(Runner, "prepare", lambda self: None)
+def cache_keys(monkeypatch):
+    """Of the plans that would have been compiled."""
+    keys = set()
+    monkeypatch.setattr(compiled, "compiled", lambda plan, sm: keys.add((repr(plan), sm)))
+    return keys
 
 
 def started(experts):
@@ -139,6 +145,31 @@ def test_rank_0_gets_the_same_share(tp, ep):
     vllm_config.parallel_config.enable_expert_parallel = ep > 1
     layer = build(vllm_config, subject.whole, tp_size=tp * ep)
     assert_same_key(started(layer.experts).config, subject.config)
+
+
+@pytest.mark.parametrize("invariant", [False, True])
+@pytest.mark.parametrize(("ranks", "low_latency"), [(3, False), (2, True)])
+def test_no_rank_loads_what_warmup_did_not_compile(
+    cache_keys, monkeypatch, request, ranks, low_latency, invariant
+):
+    shape = "8,2,256,384,fp8_block"
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", str(int(invariant)))
+    report("warmup", shape, "--sm", 90, "--ep", ranks, *["--low-latency"] * low_latency)
+    warmed, subject = set(cache_keys), Subject.parse(shape, 1, ranks)
+    cache_keys.clear()
+
+    parallel, options = {"enable_expert_parallel": True}, {"tp_size": ranks}
+    if low_latency:
+        request.getfixturevalue("wire")(LOW_LATENCY)
+        parallel, options = parallel | {"all2all_backend": LOW_LATENCY}, {"dp_size": ranks}
+    for vllm_config in each_rank(ranks, "moeb", **parallel):
+        served = build(vllm_config, subject.whole, **options).method.served
+        served.start()
+        assert served.config.batch_invariant == invariant
+        if not low_latency:
+            assert served.resolution.describe() == Serving.foretell(subject, "auto", 90).backends
+    assert cache_keys and cache_keys <= warmed
+    assert low_latency or cache_keys == warmed
 
 
 def test_vllm_does_not_split_the_blocks_of_compressed_tensors():

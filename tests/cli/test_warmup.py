@@ -48,6 +48,22 @@ def test_every_share_is_prepared_in_every_form(install):
     ]
 
 
+def test_the_largest_share_chooses_for_all(install):
+    best = classmethod(lambda cls, config: range(1, config.num_experts + 1))
+    install(fake("first", 20, best_tokens=best), fake("rest", 10, best_tokens=best), fake("z", 5))
+    layers = report("warmup", SHAPE, "--sm", 90, "--ep", 3)["layers"]
+    assert [each["config"]["num_experts"] for each in layers] == [2, 1]
+    assert {each["backends"] for each in layers} == {"first up to 2 tokens, then z"}
+
+
+@pytest.mark.parametrize(("options", "variable"), [(["--batch-invariant"], "0"), ([], "1")])
+def test_invariance_by_option_or_by_vllms_variable(install, monkeypatch, options, variable):
+    install(fake("quick", 20), fake("steady", 10, BATCH_INVARIANT=True))
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", variable)
+    (layer,) = report("warmup", SHAPE, "--sm", 90, *options)["layers"]
+    assert layer["config"]["batch_invariant"] and layer["backends"] == "steady"
+
+
 def test_a_fallback_is_warmed_and_named(install):
     install(fake("kernel", 10), fake("other", 20, SUPPORTED_SMS=frozenset({80})))
     result = invoke("warmup", SHAPE, "--sm", 90, "--backend", "other")
@@ -64,7 +80,9 @@ def test_a_cache_that_cannot_be_written_is_an_error(folder):
     ("arguments", "message"),
     [
         ([SHAPE], "as in --sm 90"),
-        ([SHAPE, "--sm", 120], "no kernel for this layer on SM 120"),
+        ([SHAPE, "--sm", 75], "no kernel for this layer on SM 75"),
+        ([SHAPE, "--sm", 90, "--low-latency"], "needs an --ep"),
+        ([SHAPE, "--sm", 90, "--low-latency", "--ep", 3], "that divides 4 experts"),
         (["4,2,250,32,bf16", "--sm", 90], "hidden_size 250"),
         (["8,2,1600000,1600000,bf16", "--sm", 90], "no GPU holds"),
     ],

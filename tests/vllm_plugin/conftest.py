@@ -4,9 +4,11 @@ from importlib.util import find_spec
 import pytest
 import torch
 
+from moe_backends.arch import caveat, device_sm, pick_device
 from moe_backends.backends.base import Backend
 from moe_backends.backends.reference import ReferenceMoE, exact
 from moe_backends.routing import route
+from moe_backends.trials import self_check
 
 collect_ignore_glob = [] if find_spec("vllm") else ["*"]
 
@@ -47,6 +49,13 @@ def workspace(no_override):
     workspace.reset_workspace_manager()
 
 
+@pytest.fixture(autouse=True)
+def only_real_kernels_are_checked(request, monkeypatch):
+    """Under `MOEB_PROFILE`, the check at load would compile for, or call, a test's stand-ins."""
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setattr(self_check, "wrong_backends", lambda *_: {})
+
+
 @pytest.fixture
 def cuda_platform(monkeypatch):
     """vLLM chooses a kernel for unquantized weights only on a platform that it knows."""
@@ -68,6 +77,9 @@ def logged():
     records = []
     handler = logging.Handler()
     handler.addFilter(logging.Filter("vllm.moe_backends"))
+    # Every layer on some GPUs gets this one, whatever the test is about.
+    if expected := caveat(device_sm(pick_device())):
+        handler.addFilter(lambda record: expected not in record.getMessage())
     handler.emit = records.append
     logging.getLogger("vllm").addHandler(handler)
     yield lambda level: [each.getMessage() for each in records if each.levelname == level]
@@ -85,6 +97,7 @@ def kernels(install):
         SUPPORTED_QUANT_MODES = frozenset({"none", "fp8_block"})
         PRIORITY = 10
         ROUTES_LOGITS = True
+        BATCH_INVARIANT = True
         prepared = range(0)
 
         def prepare(self, tokens):
@@ -107,6 +120,7 @@ def kernels(install):
         name = "small"
         PRIORITY = 20
         MAX_TOKENS = 4
+        BATCH_INVARIANT = False
 
         def scratch_bytes(self, tokens):
             return 1 << 20

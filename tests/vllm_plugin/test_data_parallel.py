@@ -12,7 +12,7 @@ from vllm.model_executor.layers.fused_moe import all2all_utils
 
 from moe_backends import UnsupportedError, available_backends
 from moe_backends.formats import get_format, relative_error
-from moe_backends.formats.fp8 import E4M3, E4M3_MAX
+from moe_backends.formats.fp8 import E4M3
 from moe_backends.vllm_plugin.dispatch import dequantize
 from tests.vllm_plugin import transports
 from tests.vllm_plugin.engine import (
@@ -27,10 +27,13 @@ from tests.vllm_plugin.engine import (
     top_k_then_sigmoid,
 )
 from tests.vllm_plugin.ranks import LAYERS, each_rank
+from tests.vllm_plugin.transports import quantize_groups
 
 RANKS = 2
 PREPARE = f"{LAYERS}.fused_moe.prepare_finalize"
 DEEPEP = "deepep_high_throughput"
+LOW_LATENCY = "deepep_low_latency"
+LOW_LATENCY_TOKENS = 160
 ALL_TO_ALL = [
     "allgather_reducescatter",
     DEEPEP,
@@ -38,12 +41,6 @@ ALL_TO_ALL = [
     "flashinfer_nvlink_one_sided",
     "flashinfer_nvlink_two_sided",
 ]
-
-
-def quantize_groups(x, size, **_):
-    groups = x.float().unflatten(1, (-1, size))
-    scales = groups.abs().amax(dim=2) / E4M3_MAX
-    return (groups / scales[:, :, None]).flatten(1).to(E4M3), scales
 
 
 def to_global_ids(ids, filled, first_expert, experts):
@@ -61,11 +58,20 @@ def wire(monkeypatch):
         return network, SimpleNamespace()
 
     def deepep(name):
-        network = (transports.DeepEp if name == DEEPEP else transports.DeepEpV2)(RANKS)
+        kinds = {DEEPEP: transports.DeepEp, LOW_LATENCY: transports.DeepEpLowLatency}
+        network = kinds.get(name, transports.DeepEpV2)(RANKS)
         monkeypatch.setitem(sys.modules, "deep_ep", MagicMock())
-        v1, v2 = (import_module(f"{PREPARE}.deepep_{each}") for each in ("ht", "v2"))
-        for layer in v1.DeepEPHTPrepareAndFinalize, v2.DeepEPV2PrepareAndFinalize:
-            monkeypatch.setattr(all2all_utils, layer.__name__, layer, raising=False)
+        v1, v2, ll = (import_module(f"{PREPARE}.deepep_{each}") for each in ("ht", "v2", "ll"))
+        for module, attribute in (
+            (v1, "DeepEPHTPrepareAndFinalize"),
+            (v2, "DeepEPV2PrepareAndFinalize"),
+            (ll, "DeepEPLLPrepareAndFinalize"),
+            (ll, "DEEPEP_QUANT_BLOCK_SHAPE"),
+        ):
+            monkeypatch.setattr(all2all_utils, attribute, getattr(module, attribute), raising=False)
+        # DeepEP is built for a few large sizes only.
+        sizes = [BF16.hidden_size]
+        monkeypatch.setattr(ll.DeepEPLLPrepareAndFinalize, "SUPPORTED_HIDDEN_SIZES", sizes)
         if DEVICE == "cpu":
             monkeypatch.setattr(v2, "_globalize_recv_topk_idx", to_global_ids)
             monkeypatch.setattr(f"{LAYERS}.fused_moe.modular_kernel.PIN_MEMORY", False)
@@ -102,6 +108,8 @@ def cluster(wire):
         parallel = {"enable_expert_parallel": expert_parallel, "all2all_backend": name}
         options |= {"dp_size": RANKS, "custom_routing_function": top_k_then_sigmoid}
         for manager.rank, vllm_config in enumerate(each_rank(RANKS, "moeb", **parallel)):
+            if name == LOW_LATENCY:
+                vllm_config.scheduler_config.max_num_batched_tokens = LOW_LATENCY_TOKENS
             layer = build(vllm_config, config, **options)
             layers.append(layer.load(layers[0].weights if layers else None))
             assert layer.is_ours and not layer.method.is_monolithic
@@ -119,9 +127,14 @@ def exact(layers, x, logits):
     return layers[0].exact(x, ids, shares)
 
 
+def rounds_large_batches(layer):
+    """Not where `auto` has no `deepgemm`, as on SM 80 and 100."""
+    return layer.method.served.resolution.spans[-1][0].QUANTIZES_ACTIVATIONS
+
+
 @pytest.mark.usefixtures("kernels")
 class TestWithAnyBackend:
-    @pytest.mark.parametrize("name", ALL_TO_ALL)
+    @pytest.mark.parametrize("name", [*ALL_TO_ALL, LOW_LATENCY])
     def test_each_rank_gets_its_own_tokens_back(self, cluster, name):
         shared = shared_expert()
         network, layers = cluster(name, shared_experts=shared)
@@ -137,7 +150,7 @@ class TestWithAnyBackend:
         result = run(network, layers, x, logits, [9, 3])
         assert relative_error(result, exact(layers, x, logits)) < error_limit(layers[0], 12)
 
-    @pytest.mark.parametrize("name", ALL_TO_ALL[:2])
+    @pytest.mark.parametrize("name", [*ALL_TO_ALL[:2], LOW_LATENCY])
     def test_one_rank_sends_nothing_and_the_other_has_no_work(self, cluster, name):
         network, layers = cluster(name)
         x, logits = batch(12)
@@ -145,7 +158,7 @@ class TestWithAnyBackend:
         result = run(network, layers, x, logits, [12, 0])
         assert relative_error(result, exact(layers, x, logits)) < error_limit(layers[0], 12)
 
-    @pytest.mark.parametrize("name", ALL_TO_ALL)
+    @pytest.mark.parametrize("name", [*ALL_TO_ALL, LOW_LATENCY])
     def test_the_router_weight_on_the_input_counts_once(self, cluster, name):
         config = BF16.model_copy(update={"top_k": 1})
         network, layers = cluster(name, config, apply_router_weight_on_input=True)
@@ -155,10 +168,11 @@ class TestWithAnyBackend:
         result = run(network, layers, x, logits - 2, [9, 3])
         assert relative_error(result, expected) < error_limit(layers[0], 12)
 
-    @pytest.mark.parametrize("backend_rounds", [False, True])
+    @pytest.mark.parametrize(("backend_rounds", "invariant"), [(0, 0), (1, 0), (1, 1)])
     def test_deepep_sends_fp8_to_a_backend_that_would_round_to_it(
-        self, cluster, monkeypatch, backend_rounds
+        self, cluster, monkeypatch, backend_rounds, invariant
     ):
+        monkeypatch.setattr("vllm.envs.VLLM_BATCH_INVARIANT", bool(invariant))
         monkeypatch.setattr(
             available_backends()["grouped"], "QUANTIZES_ACTIVATIONS", backend_rounds
         )
@@ -167,7 +181,7 @@ class TestWithAnyBackend:
         # Unequal groups, so that a neighbour's scale would show.
         x[:, :128] *= 0.1
         result = run(network, layers, x, logits, [9, 3])
-        assert network.dtype_sent is (E4M3 if backend_rounds else torch.bfloat16)
+        assert network.dtype_sent is (E4M3 if backend_rounds and not invariant else torch.bfloat16)
         assert relative_error(result, exact(layers, x, logits)) < error_limit(layers[0], 12)
 
 
@@ -196,6 +210,7 @@ def test_on_our_kernels(cluster, name):
         result = run(network, layers, x, logits, sizes)
         limit = error_limit(layers[0], len(x))
         if name == DEEPEP:
-            assert network.dtype_sent is E4M3
-            limit = get_format("fp8_block").error_limit(quantizes_activations=True)
+            rounds = rounds_large_batches(layers[0])
+            assert network.dtype_sent is (E4M3 if rounds else torch.bfloat16)
+            limit = get_format("fp8_block").error_limit(quantizes_activations=rounds)
         assert relative_error(result, exact(layers, x, logits)) < limit

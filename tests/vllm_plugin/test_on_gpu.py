@@ -122,6 +122,17 @@ def test_llama_4s_routing_is_fused():
         assert relative_error(layer(x, logits), expected) < error_limit(layer, tokens)
 
 
+@pytest.mark.parametrize("config", [BF16, FP8], ids=["bf16", "fp8"])
+def test_an_invariant_token_has_the_same_bits_in_every_batch(monkeypatch, config):
+    monkeypatch.setattr("vllm.envs.VLLM_BATCH_INVARIANT", True)
+    layer = serving(build(config=config)).load()
+    x, logits = batch(TOKENS[0])
+    whole = layer(x, logits)
+    assert relative_error(whole, layer.exact(x, *route(config, logits))) < error_limit(layer, 1)
+    for tokens in TOKENS[1:]:
+        assert torch.equal(layer(x[-tokens:], logits[-tokens:]), whole[-tokens:])
+
+
 def serving_family(family, **options):
     try:
         # Under an override, a layer without a kernel raises its reason.

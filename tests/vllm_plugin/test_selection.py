@@ -10,7 +10,9 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.models.ergo.configs import ErgoConfig
 
 from moe_backends import UnsupportedError, available_backends, resolve, use_backend
+from moe_backends.arch import caveat
 from moe_backends.errors import OverrideError
+from moe_backends.runner import Runner
 from moe_backends.vllm_plugin import selection
 from tests.vllm_plugin.checkpoints import FAMILIES, online
 from tests.vllm_plugin.engine import (
@@ -187,9 +189,41 @@ def test_offloaded_weights(cuda_platform, logged):
     assert_left_to_vllm(logged, "offloading", prepare=enable)
 
 
-def test_batch_invariance(cuda_platform, logged, monkeypatch):
+@pytest.mark.parametrize(
+    ("sm", "expected"),
+    [
+        (80, ["cutlass"]),
+        (89, ["cutlass", "deepgemm"]),
+        (90, ["densegemm", "cutlass", "deepgemm"]),
+        (100, ["densegemm", "cutlass"]),
+        (121, ["densegemm", "cutlass", "deepgemm"]),
+    ],
+)
+def test_every_family_of_gpus_is_served(logged, monkeypatch, pretend_sm, sm, expected):
+    pretend_sm(sm)
+    assert backends(build(config=FP8)) == expected
     monkeypatch.setattr("vllm.envs.VLLM_BATCH_INVARIANT", True)
-    assert_left_to_vllm(logged, "batch invariance")
+    invariant = build(config=FP8)
+    assert invariant.method.served.config.batch_invariant and backends(invariant) == expected[-1:]
+    assert not logged("WARNING")
+
+
+def test_a_request_that_is_not_invariant_gets_one_that_is(logged, monkeypatch):
+    monkeypatch.setattr("vllm.envs.VLLM_BATCH_INVARIANT", True)
+    assert backends(build("moeb_densegemm")) == ["cutlass"]
+    (warning,) = logged("WARNING")
+    assert "would depend on its batch" in warning
+
+
+@pytest.mark.parametrize(
+    ("sm", "flag", "count"), [(103, "moeb", 1), (103, "moeb_reference", 0), (120, "moeb", 0)]
+)
+def test_a_gpus_caveat_is_logged_once(logged, monkeypatch, pretend_sm, sm, flag, count):
+    pretend_sm(sm)
+    monkeypatch.setattr(Runner, "prepare", lambda self: None)
+    for _ in range(2):
+        build(flag).finish_loading()
+    assert logged("WARNING") == [f"moe-backends: {caveat(103)}"] * count
 
 
 @pytest.mark.parametrize("name", ["alltoall_batched", "moonep"])

@@ -4,9 +4,22 @@ from types import SimpleNamespace
 
 import torch
 
+from moe_backends.formats.fp8 import E4M3, E4M3_MAX
 from tests.vllm_plugin.ranks import Network
 
 SPARE_ROWS = 5
+
+
+def quantize_groups(x, size, **_):
+    groups = x.float().unflatten(-1, (-1, size))
+    scales = groups.abs().amax(dim=-1) / E4M3_MAX
+    return (groups / scales[..., None]).flatten(-2).to(E4M3), scales
+
+
+def as_low_latency_fp8(x):
+    """DeepEP stores each expert's scales by columns."""
+    codes, scales = quantize_groups(x, 128)
+    return codes, scales.mT.contiguous().mT
 
 
 def _padded(rows, filler):
@@ -83,6 +96,33 @@ class DeepEpV2(DeepEp):
 
     def combine(self, x, handle, **_):
         return super().combine(x[:-SPARE_ROWS], handle.back)
+
+
+class DeepEpLowLatency(Network):
+    """Its low-latency mode: a batch of fixed size for each expert, with anything in the padding."""
+
+    def low_latency_dispatch(self, x, ids, most_tokens, experts, use_fp8, use_ue8m0, **_):
+        assert len(x) <= most_tokens and not use_ue8m0
+        self.dtype_sent, share = E4M3 if use_fp8 else x.dtype, experts // self.size
+        rows, ids = map(torch.cat, self.all_gather(x, ids))
+        local = self.rank * share + torch.arange(share, device=x.device)
+        is_routed = ids == local[:, None, None]
+        counts = is_routed.sum(dim=(1, 2)).int()
+        valid = torch.arange(most_tokens * self.size, device=x.device) < counts[:, None]
+        _, tokens, slots = is_routed.nonzero(as_tuple=True)
+        batches = x.new_full((*valid.shape, x.shape[1]), torch.nan)
+        batches[valid] = rows[tokens]
+        received = as_low_latency_fp8(batches) if use_fp8 else batches
+        return received, counts, (valid, tokens, slots, ids.shape), None, lambda: None
+
+    def low_latency_combine(self, x, ids, topk_weights, handle, out, **_):
+        valid, tokens, slots, shape = handle
+        by_slot = x.new_zeros(*shape, x.shape[2], dtype=torch.float32)
+        by_slot[tokens, slots] = x[valid].float()
+        parts, senders = self.all_gather(by_slot, ids)
+        own = sum(parts).split([len(each) for each in senders])[self.rank]
+        out.copy_((own * topk_weights[..., None]).sum(dim=1))
+        return out, None, lambda: None
 
 
 class FlashInfer(AllGather):

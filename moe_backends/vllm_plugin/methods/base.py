@@ -16,7 +16,6 @@ from moe_backends.errors import UnsupportedError
 from moe_backends.formats import get_format, layouts
 from moe_backends.vllm_plugin.activation import is_interleaved
 from moe_backends.vllm_plugin.dispatch import input_format
-from moe_backends.vllm_plugin.experts import Experts
 from moe_backends.vllm_plugin.parameters import Conversion, convert
 from moe_backends.vllm_plugin.preload import is_preloaded
 from moe_backends.vllm_plugin.served import ServedLayer
@@ -79,7 +78,7 @@ class ServedMethod(FusedMoEMethodBase):
         return True
 
     def get_fused_moe_quant_config(self, layer: Any) -> FusedMoEQuantConfig:
-        return input_format(self.moe, self.served.config, self.served.resolution)
+        return input_format(self.moe, self.served)
 
     def process_weights_after_loading(self, layer: Any) -> None:
         """vLLM calls this after each reload too, with the checkpoint's layout restored."""
@@ -100,7 +99,7 @@ class ServedMethod(FusedMoEMethodBase):
         self.moe_kernel = make_moe_kernel(
             self.moe_quant_config,
             self.moe,
-            Experts,
+            self.experts_cls,
             layer._expert_routing_tables(),
             # FlashInfer's one-sided all-to-all would otherwise size itself for BF16.
             prepare_finalize_kwargs={"input_dtype": self.moe.in_dtype},
