@@ -14,7 +14,17 @@ from moe_backends.formats import relative_error
 from moe_backends.formats.fp8 import E4M3
 from moe_backends.vllm_plugin import checks, ranks, selection
 from moe_backends.vllm_plugin.dispatch import dequantize
-from tests.vllm_plugin.engine import BF16, FP8, batch, build, engine_config, error_limit
+from tests.vllm_plugin.checkpoints import FAMILIES, SIZES, Checkpoint
+from tests.vllm_plugin.engine import (
+    BF16,
+    FP8,
+    batch,
+    build,
+    engine_config,
+    error_limit,
+    top_k_then_sigmoid,
+)
+from tests.vllm_plugin.ranks import each_rank
 from tests.vllm_plugin.test_data_parallel import (  # noqa: F401
     LOW_LATENCY,
     LOW_LATENCY_TOKENS,
@@ -103,6 +113,20 @@ def test_a_hidden_size_that_deepep_pads_is_declined(cuda_platform, logged, wire)
     wire(LOW_LATENCY)
     options = {"config": BF16.model_copy(update={"hidden_size": 128}), "dp_size": RANKS}
     assert_left_to_vllm(logged, "(128, 128) to (256, 128)", lambda: options, enable)
+
+
+def test_gpt_oss_is_served_with_its_hidden_size_padded_with_zeros(wire):
+    (network, _), family = wire(LOW_LATENCY), FAMILIES["gpt_oss_mxfp4"]
+    config = SIZES.model_copy(update={"hidden_size": 192})
+    checkpoint, layers = Checkpoint(family, config), []
+    for vllm_config in map(enable, each_rank(RANKS)):
+        vllm_config.scheduler_config.max_num_batched_tokens = LOW_LATENCY_TOKENS
+        layers.append(checkpoint.served_by(family.build(vllm_config, config, dp_size=RANKS)))
+    assert layers[0].method.served.config.hidden_size == 256
+    x, logits = batch(12, config)
+    shares, ids = top_k_then_sigmoid(x, logits, config.top_k, False)
+    result = run(network, layers, x, logits, [9, 3])
+    assert relative_error(result, checkpoint.exact(x, ids, shares)) < error_limit(layers[0], 12)
 
 
 def test_an_override_with_a_row_limit_is_refused(kernels, wire):
