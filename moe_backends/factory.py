@@ -41,14 +41,18 @@ def resolve_here(config: MoEConfig, backend: str, sm: int | None) -> Resolution:
     failed: dict[str, str] = {}
     while True:
         resolution = _resolve(config, backend, sm, tuning, failed)
-        # An override has nothing to fall back on, and its tests do their own checking.
-        if gpu is None or sm in RUN_SMS or current_override():
+        if not needs_check(sm, gpu):
             return resolution
         from moe_backends.trials.self_check import wrong_backends
 
         if not (wrong := wrong_backends(config, resolution, sm)):
             return resolution
         failed |= wrong
+
+
+def needs_check(sm: int | None, gpu: str | None) -> bool:
+    """An override has nothing to fall back on, and its tests do their own checking."""
+    return gpu is not None and sm not in RUN_SMS and not current_override()
 
 
 def _tuning(config: MoEConfig, sm: int | None, gpu: str | None) -> Tuning:

@@ -6,11 +6,11 @@ import torch
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from moe_backends.arch import RUN_SMS, pick_device, sm_name
+from moe_backends.arch import pick_device, sm_name
 from moe_backends.backends.reference import exact
 from moe_backends.config import MoEConfig
 from moe_backends.errors import UnsupportedError
-from moe_backends.factory import current_override
+from moe_backends.factory import needs_check
 from moe_backends.formats import activation_dtype, get_format, relative_error
 from moe_backends.masked_runner import MaskedRunner
 from moe_backends.resolution import Resolution, Span
@@ -28,7 +28,7 @@ class FailedCheckError(UnsupportedError):
 def check_kernels(
     moe: FusedMoEConfig, config: MoEConfig, resolution: Resolution, sm: int | None, gpu: str | None
 ) -> None:
-    if gpu is None or sm in RUN_SMS or current_override():
+    if not needs_check(sm, gpu):
         return
     if moe.use_deepep_ll_kernels:
         wrong = _wrong_when_masked(config, resolution.spans, sm)
