@@ -1,7 +1,5 @@
 """How tokens reach a rank under data parallelism: by which all-to-all, and in which type."""
 
-import torch
-from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig, FusedMoEQuantConfig
 
@@ -48,24 +46,8 @@ def input_format(moe: FusedMoEConfig, served: ServedLayer) -> FusedMoEQuantConfi
 
 
 def _sends_fp8(moe: FusedMoEConfig, served: ServedLayer) -> bool:
-    """FP8 halves DeepEP's traffic, and costs nothing where we would round to it anyway."""
-    config = served.config
-    if config.batch_invariant:
-        # Only our own rounding is known to be the same in every batch.
+    """FP8 halves DeepEP's traffic, but only the masked kernels read it without rounding again."""
+    # Only our own rounding is known to be the same in every batch.
+    if served.config.batch_invariant or not moe.use_deepep_ll_kernels:
         return False
-    if moe.use_deepep_ll_kernels:
-        return served.masked_runner.takes_fp8
-    largest_batches = served.resolution.spans[-1][0]
-    return (
-        moe.use_deepep_ht_kernels
-        and config.quant == "fp8_block"
-        and config.scale_block == _FP8_GROUP
-        and largest_batches.QUANTIZES_ACTIVATIONS
-    )
-
-
-def dequantize(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    """Rows that arrive in FP8, with a scale for each group, in the 16 bits that backends read."""
-    rows = codes.to(dtype)
-    rows.unflatten(1, (-1, _FP8_GROUP)).mul_(scales[:, :, None])
-    return rows
+    return served.masked_runner.takes_fp8

@@ -18,7 +18,7 @@ from vllm.model_executor.layers.fused_moe.modular_kernel import (
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
 
 from moe_backends.vllm_plugin.activation import ACTIVATIONS
-from moe_backends.vllm_plugin.dispatch import dequantize, most_rows
+from moe_backends.vllm_plugin.dispatch import most_rows
 from moe_backends.vllm_plugin.served import ServedLayer
 
 Shapes = tuple[tuple[int], tuple[int], tuple[int, ...]]
@@ -89,13 +89,10 @@ class Experts(FusedMoEExpertsModular):
         hidden_states: Tensor,
         topk_weights: Tensor,
         topk_ids: Tensor,
-        a1q_scale: Tensor | None,
         workspace2: Tensor,
         apply_router_weight_on_input: bool,
         **others: Any,
     ) -> None:
-        if a1q_scale is not None:
-            hidden_states = dequantize(hidden_states, a1q_scale, output.dtype)
         if apply_router_weight_on_input:
             topk_weights = self._unit_weights(topk_weights)
         served = self.served

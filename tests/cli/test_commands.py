@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -14,6 +15,9 @@ from moe_backends.models.files import bundled_models
 from tests.cli.calling import error_of, invoke, report
 
 SHAPE = "8,2,256,128,bf16"
+alone = pytest.mark.skipif(
+    "PYTEST_XDIST_WORKER" in os.environ, reason="compares times, so it needs the GPU to itself"
+)
 GPU_SHAPE = "16,2,1024,512,bf16"
 
 pytestmark = pytest.mark.usefixtures("no_override")
@@ -137,6 +141,7 @@ def test_an_error_is_one_line(no_gpu, arguments, message):
 
 
 @pytest.mark.gpu
+@alone
 def test_bench_on_the_gpu():
     # One backend of few plans, since compiling takes nearly all the time.
     options = "--backend", "cutlass", "--tokens", "1,512", "--peers", "none"
@@ -147,6 +152,7 @@ def test_bench_on_the_gpu():
 
 
 @pytest.mark.gpu
+@alone
 def test_bench_against_vllm_on_the_gpu(tmp_path):
     if not (find_spec("vllm") and find_spec("matplotlib")):
         pytest.skip("needs vLLM and matplotlib")

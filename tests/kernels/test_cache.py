@@ -1,8 +1,10 @@
 """The disk cache of compiled kernels, as several processes meet it."""
 
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -55,15 +57,18 @@ def test_an_entry_is_built_once_in_a_private_folder(folder, builds):
     assert folder.stat().st_mode & 0o077 == 0
 
 
-def test_the_key_holds_the_plan_the_sm_and_the_toolchain(monkeypatch):
+def test_the_key_holds_the_plan_the_sm_and_the_toolchain(monkeypatch, tmp_path):
     paths = {cache.entry_path(PLAN, 90), cache.entry_path(PLAN, 100)}
     paths.add(cache.entry_path(replace(PLAN, dependent_launch=False), 90))
     monkeypatch.setattr(cache, "toolchain", cache.toolchain.__wrapped__)
     monkeypatch.setattr(cache, "version", lambda name: "99")
     paths.add(cache.entry_path(PLAN, 90))
-    monkeypatch.setattr(cache, "__file__", __file__)
-    paths.add(cache.entry_path(PLAN, 90))
-    assert len(paths) == 5
+    package = shutil.copytree(Path(cache.__file__).parents[1], tmp_path / "package")
+    monkeypatch.setattr(cache, "__file__", str(package / "kernels" / "cache.py"))
+    for source in ("kernels/grouped/sort.py", "hadamard.py"):
+        (package / source).write_text("")
+        paths.add(cache.entry_path(PLAN, 90))
+    assert len(paths) == 6
 
 
 @pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:5000], lambda b: b"x" + b[1:]])

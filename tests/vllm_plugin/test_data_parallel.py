@@ -11,9 +11,7 @@ from vllm.distributed.device_communicators import all2all
 from vllm.model_executor.layers.fused_moe import all2all_utils
 
 from moe_backends import UnsupportedError, available_backends
-from moe_backends.formats import get_format, relative_error
-from moe_backends.formats.fp8 import E4M3
-from moe_backends.vllm_plugin.dispatch import dequantize
+from moe_backends.formats import relative_error
 from tests.vllm_plugin import transports
 from tests.vllm_plugin.engine import (
     BF16,
@@ -168,21 +166,11 @@ class TestWithAnyBackend:
         result = run(network, layers, x, logits - 2, [9, 3])
         assert relative_error(result, expected) < error_limit(layers[0], 12)
 
-    @pytest.mark.parametrize(("backend_rounds", "invariant"), [(0, 0), (1, 0), (1, 1)])
-    def test_deepep_sends_fp8_to_a_backend_that_would_round_to_it(
-        self, cluster, monkeypatch, backend_rounds, invariant
-    ):
-        monkeypatch.setattr("vllm.envs.VLLM_BATCH_INVARIANT", bool(invariant))
-        monkeypatch.setattr(
-            available_backends()["grouped"], "QUANTIZES_ACTIVATIONS", backend_rounds
-        )
+    def test_rows_are_not_rounded_to_fp8_twice(self, cluster, monkeypatch):
+        monkeypatch.setattr(available_backends()["grouped"], "QUANTIZES_ACTIVATIONS", True)
         network, layers = cluster(DEEPEP, FP8)
-        x, logits = batch(12)
-        # Unequal groups, so that a neighbour's scale would show.
-        x[:, :128] *= 0.1
-        result = run(network, layers, x, logits, [9, 3])
-        assert network.dtype_sent is (E4M3 if backend_rounds and not invariant else torch.bfloat16)
-        assert relative_error(result, exact(layers, x, logits)) < error_limit(layers[0], 12)
+        run(network, layers, *batch(12), [9, 3])
+        assert network.dtype_sent is torch.bfloat16
 
 
 def test_deepep_v2_with_a_row_for_each_route_is_declined(set_env):
@@ -195,12 +183,6 @@ def test_deepep_v2_with_a_row_for_each_route_is_declined(set_env):
         build(vllm_config, dp_size=RANKS)
 
 
-def test_rounding_dispatched_rows_to_fp8_again_changes_no_code():
-    codes, scales = quantize_groups(batch(64)[0], 128)
-    again, _ = quantize_groups(dequantize(codes, scales, torch.bfloat16), 128)
-    assert torch.equal(again.view(torch.uint8), codes.view(torch.uint8))
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ALL_TO_ALL)
 def test_on_our_kernels(cluster, name):
@@ -208,9 +190,4 @@ def test_on_our_kernels(cluster, name):
     for sizes in ([1000, 500], [90, 10], [2, 1]):
         x, logits = batch(sum(sizes))
         result = run(network, layers, x, logits, sizes)
-        limit = error_limit(layers[0], len(x))
-        if name == DEEPEP:
-            rounds = rounds_large_batches(layers[0])
-            assert network.dtype_sent is (E4M3 if rounds else torch.bfloat16)
-            limit = get_format("fp8_block").error_limit(quantizes_activations=rounds)
-        assert relative_error(result, exact(layers, x, logits)) < limit
+        assert relative_error(result, exact(layers, x, logits)) < error_limit(layers[0], len(x))

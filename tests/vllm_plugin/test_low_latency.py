@@ -13,7 +13,6 @@ from moe_backends.backends.grouped import GroupedBackend
 from moe_backends.formats import relative_error
 from moe_backends.formats.fp8 import E4M3
 from moe_backends.vllm_plugin import checks, ranks, selection
-from moe_backends.vllm_plugin.dispatch import dequantize
 from tests.vllm_plugin.checkpoints import FAMILIES, SIZES, Checkpoint
 from tests.vllm_plugin.engine import (
     BF16,
@@ -62,7 +61,7 @@ class Masking(GroupedBackend):
         assert self.is_prepared
         x, out, weights, scratch, counts, scales = call[:6]
         if scales is not None:
-            x = dequantize(x, scales, out.dtype)
+            x = (x.float() * scales.repeat_interleave(128, dim=-1)).to(out.dtype)
         valid = torch.arange(len(x) // len(counts), device=x.device) < counts[:, None]
         ids, rows = valid.nonzero()[:, :1], valid.flatten()
         result = reference.exact(self.config, weights, x[rows], ids, torch.ones_like(ids))
