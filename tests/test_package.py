@@ -1,7 +1,5 @@
-"""The package as it is installed: what the wheel holds, and what starting it costs."""
+"""The package as it is installed: what the wheel holds, and what starting it loads."""
 
-import json
-import resource
 import subprocess
 import sys
 from importlib.metadata import distributions
@@ -28,25 +26,11 @@ for line in "list", "explain qwen3-30b --sm 80", "run 4,2,64,32,nvfp4", "bench 4
 assert app("bench 4,2,64,32,bf16 --plot chart.png".split(), standalone_mode=False) == 1
 """
 
-# These tests count CPU time, which other processes on the machine do not stretch.
-COST = """
-import json, sys, time
-{before}
-start = time.thread_time()
-{work}
-seconds, torch = time.thread_time() - start, sys.modules.get("torch")
-print(json.dumps([seconds, bool(torch), bool(torch and torch.cuda.is_initialized())]))
-"""
-
 
 def python(*arguments, **options):
     done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stderr
     return done
-
-
-def cost(work, before=""):
-    return json.loads(python("-c", COST.format(before=before, work=work)).stdout.splitlines()[-1])
 
 
 def test_the_wheel_works_away_from_the_checkout_and_without_vllm(
@@ -69,26 +53,27 @@ def test_the_wheel_works_away_from_the_checkout_and_without_vllm(
     assert "qwen3-30b on SM 80" in done.stdout and "--plot needs matplotlib" in done.stderr
 
 
-def test_importing_the_package_is_quick_and_leaves_torch_alone():
-    seconds, has_torch, _ = cost("import moe_backends")
-    assert seconds < 0.2 and not has_torch
+def loaded(script, *arguments):
+    """Which of the slow libraries a script imports."""
+    slow = "{'torch', 'cutlass', 'vllm', 'matplotlib'}"
+    report = f"import atexit, sys; atexit.register(lambda: print('|', *{slow} & set(sys.modules)))"
+    return python("-c", f"{report}; {script}", *arguments).stdout.rpartition("|")[2].split()
 
 
-@pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")
-def test_loading_the_plugin_is_quick_and_starts_no_cuda_context():
-    work = "from moe_backends.vllm_plugin import register; register()"
-    seconds, _, has_context = cost(work, before="from vllm import LLM")
-    assert seconds < 0.2 and not has_context
+def test_importing_the_package_loads_nothing_slow():
+    assert loaded("import moe_backends") == []
+    assert loaded("import moe_backends.runner") == ["torch"]
 
 
 @pytest.mark.parametrize("command", [[], ["bench"]])
-def test_help_takes_under_half_a_second(command):
-    def seconds():
-        before = resource.getrusage(resource.RUSAGE_CHILDREN)
-        done = python("-c", "from moe_backends.cli import app; app()", *command, "--help")
-        after = resource.getrusage(resource.RUSAGE_CHILDREN)
-        assert "Usage:" in done.stdout
-        return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+def test_help_loads_nothing_slow(command):
+    assert loaded("from moe_backends.cli import app; app()", *command, "--help") == []
 
-    # The first start may have to compile the modules.
-    assert min(seconds(), seconds()) < 0.5
+
+@pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")
+def test_loading_the_plugin_starts_no_cuda_context_and_loads_no_kernel():
+    script = (
+        "import sys, torch; from moe_backends.vllm_plugin import register; register();"
+        " print(torch.cuda.is_initialized(), 'moe_backends.kernels' in sys.modules)"
+    )
+    assert python("-c", script).stdout.split()[-2:] == ["False", "False"]
