@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from tests.test_package import python
+from tests.test_package import COMMANDS, python
 
 COST = """
 import time
@@ -30,7 +30,7 @@ def test_loading_the_plugin_is_quick():
     assert cost(work, before="from vllm import LLM") < 0.2
 
 
-@pytest.mark.parametrize("command", [[], ["bench"]])
+@pytest.mark.parametrize("command", COMMANDS, ids=" ".join)
 def test_help_takes_under_half_a_second(command):
     def seconds():
         before = resource.getrusage(resource.RUSAGE_CHILDREN)

@@ -9,7 +9,10 @@ from zipfile import ZipFile
 
 import pytest
 
+from moe_backends.cli import app
+
 ROOT = Path(__file__).parents[1]
+COMMANDS = [[], *([each.name or each.callback.__name__] for each in app.registered_commands)]
 
 WITHOUT_VLLM = """
 import sys
@@ -55,25 +58,26 @@ def test_the_wheel_works_away_from_the_checkout_and_without_vllm(
 
 def loaded(script, *arguments):
     """Which of the slow libraries a script imports."""
-    slow = "{'torch', 'cutlass', 'vllm', 'matplotlib'}"
+    slow = "{'torch', 'cutlass', 'vllm', 'matplotlib', 'pydantic', 'rich'}"
     report = f"import atexit, sys; atexit.register(lambda: print('|', *{slow} & set(sys.modules)))"
     return python("-c", f"{report}; {script}", *arguments).stdout.rpartition("|")[2].split()
 
 
 def test_importing_the_package_loads_nothing_slow():
     assert loaded("import moe_backends") == []
-    assert loaded("import moe_backends.runner") == ["torch"]
+    assert sorted(loaded("import moe_backends.runner")) == ["pydantic", "torch"]
 
 
-@pytest.mark.parametrize("command", [[], ["bench"]])
+@pytest.mark.parametrize("command", COMMANDS, ids=" ".join)
 def test_help_loads_nothing_slow(command):
     assert loaded("from moe_backends.cli import app; app()", *command, "--help") == []
 
 
 @pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")
-def test_loading_the_plugin_starts_no_cuda_context_and_loads_no_kernel():
+def test_loading_the_plugin_starts_no_cuda_context_and_loads_no_kernel_or_settings():
     script = (
         "import sys, torch; from moe_backends.vllm_plugin import register; register();"
-        " print(torch.cuda.is_initialized(), 'moe_backends.kernels' in sys.modules)"
+        " slow = {'moe_backends.kernels', 'moe_backends.settings'};"
+        " print(torch.cuda.is_initialized(), bool(slow & set(sys.modules)))"
     )
     assert python("-c", script).stdout.split()[-2:] == ["False", "False"]

@@ -12,6 +12,8 @@ from moe_backends.cli.warmup import warmup
 app = typer.Typer(
     help="Explain, check, time, tune and compile mixture-of-experts layers.",
     add_completion=False,
+    # Without a value for this level's `--help`, typer loads pydantic before a command's help.
+    context_settings={"default_map": {"help": False}},
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,

@@ -11,7 +11,6 @@ from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
-from moe_backends.factory import current_override
 from moe_backends.vllm_plugin.flag import PREFIX, flag_values, requested_backend
 
 
@@ -51,6 +50,9 @@ def _intercept_layers() -> None:
         *args: Any,
         **kwargs: Any,
     ) -> None:
+        # The settings take 0.1 s to import, which a process with no such layer is spared.
+        from moe_backends.factory import current_override
+
         value = moe_config.moe_backend
         # A test that names one of our backends must not pass on vLLM's own choice.
         if value == "auto" and current_override():

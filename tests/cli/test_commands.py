@@ -1,7 +1,5 @@
 import json
 import os
-import subprocess
-import sys
 from importlib.util import find_spec
 
 import pytest
@@ -38,18 +36,6 @@ def folder(tmp_path):
         tensors[f"{prefix}.output_linear.weight"] = torch.randn(4, 64, 32)
     save_file(tensors, folder / "model.safetensors")
     return folder
-
-
-def test_help_imports_nothing_heavy():
-    script = (
-        "import sys; from moe_backends.cli import app\n"
-        "for command in 'explain', 'list', 'run', 'bench', 'tune', 'warmup':\n"
-        "    app([command, '--help'], standalone_mode=False)\n"
-        "print(sorted({'torch', 'vllm', 'cutlass', 'matplotlib'} & set(sys.modules)))"
-    )
-    output = subprocess.check_output([sys.executable, "-c", script], text=True)
-    assert "--skew" in output
-    assert output.endswith("[]\n")
 
 
 def test_run_with_no_arguments_and_no_gpu(no_gpu):
