@@ -3,23 +3,17 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import torch
-from torch import Tensor
-
 from moe_backends.backends.base import LAST_RESORT
-from moe_backends.backends.reference import exact
 from moe_backends.call import Weights
 from moe_backends.cli.floor import Rates
 from moe_backends.cli.workload import routed_bytes
 from moe_backends.config import MoEConfig
 from moe_backends.factory import create_moe
-from moe_backends.formats import get_format, relative_error
+from moe_backends.formats import get_format
 from moe_backends.resolution import Resolution
-from moe_backends.routing import route
 from moe_backends.trials.inputs import random_calls
-from moe_backends.trials.timing import Inputs, Layer, host_microseconds, time_eagerly, time_in_graph
-
-_CHECKED_ROWS = 256
+from moe_backends.trials.probe import Expected
+from moe_backends.trials.timing import Layer, host_microseconds, time_eagerly, time_in_graph
 
 
 @dataclass(frozen=True)
@@ -75,7 +69,7 @@ class Trial:
             timing, host_us = time_in_graph(layer, calls), host_microseconds(layer, calls[-1])
         else:
             timing, host_us = time_eagerly(layer, calls[-1]), None
-        error = _error(config, weights, calls[-1], timing.output)
+        error = Expected(config, weights, *calls[-1]).error(timing.output)
         limit = get_format(config.quant).error_limit(quantizes_activations)
         floor_us = None
         if self.rates:
@@ -91,13 +85,3 @@ class Trial:
             floor_us=floor_us,
             host_us=host_us,
         )
-
-
-def _error(config: MoEConfig, weights: Weights, inputs: Inputs, output: Tensor) -> float:
-    """On evenly spread rows, the first and last among them. Any row that is not finite counts."""
-    if not output.isfinite().all():
-        return torch.inf
-    tokens = len(output)
-    rows = torch.linspace(0, tokens - 1, min(tokens, _CHECKED_ROWS)).round().long().tolist()
-    routes = route(config, inputs.logits[rows], weights.correction_bias)
-    return relative_error(output[rows], exact(config, weights, inputs.x[rows], *routes))
