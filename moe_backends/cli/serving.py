@@ -11,10 +11,11 @@ from moe_backends.cli.subject import Subject
 from moe_backends.config import MoEConfig, Routing
 from moe_backends.errors import UnsupportedError
 from moe_backends.factory import resolve
+from moe_backends.models.description import family_of, language_model, stated_quantization
 from moe_backends.models.families import GPT_OSS_EXPERTS
-from moe_backends.models.files import ModelFiles
 from moe_backends.registry import AUTO, find_backend
 from moe_backends.resolution import Resolution
+from moe_backends.vllm_plugin.model_paths import path_by_default
 
 INVARIANCE_VARIABLE = "VLLM_BATCH_INVARIANT"
 
@@ -33,7 +34,7 @@ class Serving:
         invariant = invariant or os.environ.get(INVARIANCE_VARIABLE) == "1"
         prefix = f"{INVARIANCE_VARIABLE}=1 " * invariant
         resolution = _chosen(_shares(subject, invariant), backend, sm, gpu_name(sm))
-        if reason := _obstacle(subject) or resolution.why_no_kernel(find_backend(backend)):
+        if reason := _obstacle(subject, sm) or resolution.why_no_kernel(find_backend(backend)):
             return cls(prefix + _command(subject, None), None, reason)
         granted = AUTO if backend in resolution.rejections else backend
         return cls(prefix + _command(subject, granted), resolution.describe(), None)
@@ -83,38 +84,28 @@ def _from_ids(config: MoEConfig) -> MoEConfig:
     return config.model_copy(update={"routing": Routing(), "router_weight_on_input": False})
 
 
-def _obstacle(subject: Subject) -> str | None:
-    """What vLLM's own loaders cannot give the plugin, which takes every layer that they can."""
+def _obstacle(subject: Subject, sm: int) -> str | None:
+    """Why vLLM's loaders, or its code for the model, keep the layer from the plugin."""
     config, whole = subject.config, subject.whole
-    stated = _quantization(subject.files) if subject.files else {"quant_method": "fp8"}
+    entries = language_model(subject.files.config()) if subject.files else {}
+    family = family_of(entries)
+    # A mere shape is taken to come in the kind of checkpoint that vLLM loads best.
+    stated = (stated_quantization(entries) or {}) if entries else {"quant_method": "fp8"}
     method = stated.get("quant_method")
     is_split = config.scale_block != whole.scale_block or config.group_size != whole.group_size
     if method == "compressed-tensors" and is_split:
         return "vLLM refuses ranks that split compressed-tensors' blocks: use fewer, or --ep"
     is_padded = config.intermediate_size * subject.tp_size != whole.intermediate_size
-    if is_padded and not _is_gpt_oss(subject.files):
+    if is_padded and family not in GPT_OSS_EXPERTS:
         return f"vLLM's ranks cut the groups of {config.quant}: use fewer, or --ep"
     if method == "gptq" and config.zero_points:
         return "vLLM refuses GPTQ with zero points"
     keeps_fine_scales = method in ("fp8", "compressed-tensors") or "quantized_layers" in stated
     if config.quant in ("fp8_block", "fp8_channel") and not keeps_fine_scales:
         return f"vLLM does not load experts in {config.quant} from this kind of checkpoint"
+    if path := path_by_default(family, config, sm, subject.tp_size, subject.ep_size):
+        return f"{path} works only with vLLM's experts"
     return None
-
-
-def _is_gpt_oss(files: ModelFiles | None) -> bool:
-    return files is not None and files.config().get("model_type") in GPT_OSS_EXPERTS
-
-
-def _quantization(files: ModelFiles) -> dict[str, object]:
-    """The entries by which vLLM picks the class that holds the weights."""
-    entries = files.config()
-    for part in entries, *entries.values():
-        if isinstance(part, dict):
-            stated = part.get("quantization_config") or part.get("compression_config")
-            if isinstance(stated, dict):
-                return stated
-    return {}
 
 
 def _command(subject: Subject, backend: str | None) -> str:

@@ -36,16 +36,17 @@ class Storage(NamedTuple):
 
 def read_config(files: ModelFiles) -> MoEConfig:
     """The whole layer, as the checkpoint stores it."""
-    entries = _language_model(files.config())
+    entries = language_model(files.config())
     with _naming(files):
         keys = _layer_keys(entries)
-        return _config(keys, _weight_format(files, entries), _family(entries) in GPT_OSS_EXPERTS)
+        return _config(keys, _weight_format(files, entries), family_of(entries) in GPT_OSS_EXPERTS)
 
 
 def read_storage(files: ModelFiles) -> Storage:
-    entries = _language_model(files.config())
+    entries = language_model(files.config())
     with _naming(files):
-        return Storage(_weight_format(files, entries).packing, _family(entries) in GPT_OSS_EXPERTS)
+        packing = _weight_format(files, entries).packing
+    return Storage(packing, family_of(entries) in GPT_OSS_EXPERTS)
 
 
 @contextmanager
@@ -82,21 +83,25 @@ def shard(config: MoEConfig, tp_size: int) -> MoEConfig:
     return config.model_copy(update=changes)
 
 
-def _language_model(config: dict[str, Any]) -> dict[str, Any]:
+def language_model(config: dict[str, Any]) -> dict[str, Any]:
     """The entries that have a value, with a multimodal model's text part on top."""
     entries = {key: value for key, value in config.items() if value is not None}
     for key in _NESTED:
         if isinstance(config.get(key), dict):
-            entries |= _language_model(config[key])
+            entries |= language_model(config[key])
     return entries
 
 
-def _family(entries: dict[str, Any]) -> str:
+def family_of(entries: dict[str, Any]) -> str:
     return str(entries.get("model_type", "")).removesuffix("_text")
 
 
+def stated_quantization(entries: dict[str, Any]) -> Any:
+    return entries.get("quantization_config") or entries.get("compression_config")
+
+
 def _layer_keys(entries: dict[str, Any]) -> LayerKeys:
-    family = _family(entries)
+    family = family_of(entries)
     if family in INEXPRESSIBLE:
         raise ModelError(f"{family} uses {INEXPRESSIBLE[family]}, which is not supported")
     if not any(entries.get(key) for key in EXPERT_COUNT_KEYS):
@@ -118,7 +123,7 @@ def _layer_keys(entries: dict[str, Any]) -> LayerKeys:
 
 
 def _weight_format(files: ModelFiles, entries: dict[str, Any]) -> WeightFormat:
-    stated = entries.get("quantization_config") or entries.get("compression_config")
+    stated = stated_quantization(entries)
     if stated in (None, {}, {"quant_method": "modelopt"}) and (
         path := files.find("hf_quant_config.json")
     ):
@@ -127,7 +132,7 @@ def _weight_format(files: ModelFiles, entries: dict[str, Any]) -> WeightFormat:
         return WeightFormat("none")
     if isinstance(stated, dict):
         stated = stated.get("quantization", stated)
-    usual = EXPERT_DTYPES.get(_family(entries), "")
+    usual = EXPERT_DTYPES.get(family_of(entries), "")
     return Quantization.model_validate(stated or {}).weight_format(
         str(entries.get("expert_dtype", usual))
     )

@@ -1,13 +1,32 @@
-"""Fast paths in vLLM's models that work only with vLLM's own experts."""
+"""Fast paths in vLLM's models that work only with vLLM's own experts.
 
-from vllm.config import VllmConfig
-from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
+`explain` uses it too, so it imports vLLM only to ask about a running engine.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 from moe_backends.arch import BLACKWELL, HOPPER
 from moe_backends.config import MoEConfig
 
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
+
 GLM_HOPPER_WIDTH = 512
 """The only intermediate size on a rank for which GLM's Hopper decode has MoE kernels."""
+
+_GLM, _FLINT = "glm5_next", "flint"
+_GLM_RANKS = 4
+_GLM_SHARE = {
+    "num_experts": 288,
+    "top_k": 8,
+    "hidden_size": 4096,
+    "intermediate_size": GLM_HOPPER_WIDTH,
+    "quant": "fp8_block",
+    "dtype": "bfloat16",
+}
 
 # By model type, the SMs and formats in which vLLM's experts hand their sum to the all-reduce.
 _SUM_IN_ALL_REDUCE = {
@@ -28,14 +47,36 @@ def path_needing_vllm(
 ) -> str | None:
     """A path that would be switched off, or would misread the weights, if we took the layer."""
     model, extra = model_type(vllm_config), vllm_config.additional_config
-    if model.startswith("glm5_next"):
-        if _glm_decodes_experts(vllm_config, moe, sm):
-            return "GLM's specialized decode, which decode_backend=stock switches off,"
+    if model.startswith(_GLM):
+        own_decode = _glm_decodes_experts(vllm_config, moe, sm)
     elif isinstance(extra, dict) and extra.get("decode_backend") == "latency_specialized":
         return "decode_backend=latency_specialized"
-    if model == "flint" and _flint_decodes_experts(vllm_config):
-        return "Flint's decode"
+    else:
+        own_decode = model == _FLINT and _flint_decodes_experts(vllm_config)
     is_only_tensor_parallel = moe.tp_size > 1 and moe.dp_size * moe.pcp_size == 1
+    return _path(model, config, sm, own_decode, is_only_tensor_parallel)
+
+
+def path_by_default(
+    model: str, config: MoEConfig, sm: int, tp_size: int, ep_size: int
+) -> str | None:
+    """What `path_needing_vllm` will find in an engine that is given no option but its ranks."""
+    if model.startswith(_GLM):
+        fits = tp_size == _GLM_RANKS and config.model_dump(include=set(_GLM_SHARE)) == _GLM_SHARE
+        own_decode = fits and sm in HOPPER | BLACKWELL
+    else:
+        fits = tp_size * ep_size == 1 and config.quant in ("none", "nvfp4")
+        own_decode = model == _FLINT and fits and sm in BLACKWELL
+    return _path(model, config, sm, own_decode, tp_size > 1)
+
+
+def _path(
+    model: str, config: MoEConfig, sm: int | None, own_decode: bool, is_only_tensor_parallel: bool
+) -> str | None:
+    if own_decode and model == _FLINT:
+        return "Flint's decode"
+    if own_decode:
+        return "GLM's specialized decode, which decode_backend=stock switches off,"
     for family, (sms, quants) in _SUM_IN_ALL_REDUCE.items():
         if model.startswith(family) and sm in sms and config.quant in quants:
             return "the model's fused all-reduce" if is_only_tensor_parallel else None

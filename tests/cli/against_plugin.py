@@ -19,6 +19,7 @@ from moe_backends.cli.serving import Serving, served_forms
 from moe_backends.cli.subject import Subject
 from moe_backends.models.files import ModelFiles
 from moe_backends.vllm_plugin.flag import flag_values
+from moe_backends.vllm_plugin.model_paths import path_by_default
 from tests.cli.calling import report
 from tests.vllm_plugin.checkpoints import FAMILIES, SIZES
 from tests.vllm_plugin.conftest import cuda_platform, vllm_process  # noqa: F401
@@ -176,6 +177,14 @@ def test_vllm_does_not_split_the_blocks_of_compressed_tensors():
     config = Subject.parse("8,2,256,384,fp8_block", 1).whole
     with pytest.raises(ValueError, match="not divisible"):
         build(config=config, quant_config=compressed_fp8(), tp_size=2)
+
+
+def test_the_layer_for_which_glms_decode_is_foretold():
+    from vllm.models.glm5next.nvidia.specialized_decode.runtime import GEOMETRY
+
+    keys = "n_routed_experts", "num_experts_per_tok", "hidden_size", "moe_intermediate_size"
+    subject = Subject.parse(",".join(str(GEOMETRY[key]) for key in keys) + ",fp8_block", 4)
+    assert "GLM's" in path_by_default("glm5_next", subject.config, 90, 4, 1)
 
 
 def test_every_flag_is_one_that_the_plugin_adds():

@@ -19,6 +19,19 @@ ENTRIES = {
 }
 BLOCKS = {"num_bits": 8, "type": "float", "strategy": "block", "block_structure": [128, 128]}
 COMPRESSED = {"quant_method": "compressed-tensors", "config_groups": {"all": {"weights": BLOCKS}}}
+MXFP4 = {"quantization_config": {"quant_method": "mxfp4"}}
+DEEPSEEK = MXFP4 | {"model_type": "deepseek_v41"}
+FLINT = {"model_type": "flint"}
+GLM = {
+    "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+    "text_config": {
+        "model_type": "glm5_next_text",
+        "num_local_experts": 288,
+        "num_experts_per_tok": 8,
+        "hidden_size": 4096,
+        "moe_intermediate_size": 2048,
+    },
+}
 
 pytestmark = pytest.mark.usefixtures("no_override", "no_gpu")
 
@@ -96,10 +109,14 @@ def test_why_a_backend_that_could_run_does_not(model, install, set_env):
         ({}, ["--sm", 75], "SM 75 is not in"),
         ({"hidden_size": 250}, [], "no multiple of 16"),
         ({"num_local_experts": 60000}, [], "is above 1024"),
-        ({"quantization_config": {"quant_method": "mxfp4"}}, ["--tp", 8], "cut the groups"),
+        (MXFP4, ["--tp", 8], "cut the groups"),
         ({"quantization_config": {"quant_method": "gptq", "bits": 4, "sym": False}}, [], "GPTQ"),
         ({"quantization_config": {"quant_algo": "fp8_pb_wo"}}, [], "this kind of checkpoint"),
         ({"quantization_config": COMPRESSED}, ["--tp", 2], "vLLM refuses"),
+        (GLM, ["--tp", 4], "GLM's specialized decode"),
+        (GLM, ["--tp", 4, "--gpu", "b200"], "GLM's specialized decode"),
+        (FLINT, ["--gpu", "b200"], "Flint's decode works only with vLLM's experts"),
+        (DEEPSEEK, ["--tp", 2, "--gpu", "a100"], "fused all-reduce"),
     ],
 )
 def test_a_layer_that_is_left_to_vllm(model, changes, options, reason):
@@ -107,6 +124,23 @@ def test_a_layer_that_is_left_to_vllm(model, changes, options, reason):
     assert "left to vLLM" in verdict
     assert reason in verdict
     assert "--moe-backend" not in command
+
+
+@pytest.mark.parametrize(
+    ("changes", "options"),
+    [
+        (GLM, ["--tp", 8]),
+        (GLM, ["--ep", 4]),
+        (GLM, ["--tp", 4, "--gpu", "a100"]),
+        (GLM | {"quantization_config": None}, ["--tp", 4]),
+        (FLINT, []),
+        (FLINT, ["--ep", 2, "--gpu", "b200"]),
+        (DEEPSEEK, ["--tp", 2]),
+        (DEEPSEEK, ["--ep", 2, "--gpu", "a100"]),
+    ],
+)
+def test_a_model_is_served_where_its_own_fast_path_is_off(model, changes, options):
+    assert report("explain", model(**changes), *options)["vllm"]["command"].endswith(" moeb")
 
 
 @pytest.mark.parametrize("name", bundled_models())
