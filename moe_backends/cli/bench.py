@@ -119,12 +119,11 @@ def bench(
 def _flags(subject: "Subject", backends: list[str], rivals: list[str]) -> list[str]:
     """The values of vLLM's `--moe-backend` to time: ours and its own, or none at all."""
     from moe_backends.cli.peers import USUAL_PEERS
-    from moe_backends.registry import AUTO
+    from moe_backends.vllm_plugin.flag import flag_value
 
     usual = USUAL_PEERS[subject.config.quant]
     theirs = [flag for rival in rivals for flag in (usual if rival == USUAL else [rival])]
-    ours = ["moeb" if name == AUTO else f"moeb_{name}" for name in backends]
-    return list(dict.fromkeys(ours + theirs)) if theirs else []
+    return list(dict.fromkeys([*map(flag_value, backends), *theirs])) if theirs else []
 
 
 def _measure(

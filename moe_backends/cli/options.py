@@ -1,5 +1,7 @@
 """The options that commands share."""
 
+import re
+from itertools import combinations
 from typing import Annotated
 
 import typer
@@ -29,17 +31,17 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON in place of table
 
 
 def listed(values: list[str]) -> list[str]:
-    """The items of an option that is repeated, holds commas, or both."""
+    """The items of an option that is repeated, holds commas, or both. Each comes once."""
     items = ",".join(values).replace(",", " ").split()
     if not items:
         raise CommandError("an option is empty; expected one or more values, separated by commas")
-    return items
+    return list(dict.fromkeys(items))
 
 
 def token_counts(values: list[str]) -> list[int]:
     items = listed(values)
     for item in items:
-        if not (item.isdecimal() and 1 <= int(item) <= _MOST_TOKENS):
+        if not (re.fullmatch(r"\d{1,9}", item) and 1 <= int(item) <= _MOST_TOKENS):
             raise CommandError(f"--tokens is {item!r}, expected a number from 1 to {_MOST_TOKENS}")
     return [int(item) for item in items]
 
@@ -58,10 +60,17 @@ def target_sm(gpu: str | None, sm: int | None) -> int | None:
     if gpu is not None and sm is not None:
         raise CommandError("give --gpu or --sm, but not both")
     if gpu is not None:
-        name = "".join(filter(str.isalnum, gpu.lower())).removeprefix("nvidia")
-        if name not in SM_OF_GPU:
-            raise CommandError(f"unknown GPU {gpu!r}; give --sm, or one of {', '.join(SM_OF_GPU)}")
-        return SM_OF_GPU[name]
+        return _sm_of_gpu(gpu)
     if sm is not None and sm not in _SMS:
         raise CommandError(f"--sm is {sm}, expected a compute capability without its dot, as in 90")
     return sm or device_sm(pick_device())
+
+
+def _sm_of_gpu(gpu: str) -> int:
+    """A known name may stand among other words, as in nvidia-smi's NVIDIA A100-SXM4-80GB."""
+    words = re.findall(r"[a-z0-9]+", gpu.lower())
+    names = {"".join(words[start:end]) for start, end in combinations(range(len(words) + 1), 2)}
+    sms = {sm for name, sm in SM_OF_GPU.items() if name in names}
+    if len(sms) != 1:
+        raise CommandError(f"unknown GPU {gpu!r}; give --sm, or one of {', '.join(SM_OF_GPU)}")
+    return sms.pop()

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from moe_backends.cli import options
-from moe_backends.cli.console import console, note, one_line_messages
+from moe_backends.cli.console import CommandError, console, note, one_line_messages
 
 DEFAULT_TOKENS = ["1,16,256"]
 
@@ -46,6 +46,8 @@ def run(
             stored = read_weights(subject.files, subject.whole, subject.tp_size, layer)
             kind = "real"
             weights = Weights._make(t if t is None else t.to(device) for t in stored)
+        elif layer is not None:
+            raise CommandError("--layer needs the real weights of a model folder or a hub name")
         else:
             kind, weights = "random", inputs.random_weights(config, device)
         if device.type == "cpu":

@@ -15,6 +15,7 @@ from moe_backends.models.description import family_of, language_model, stated_qu
 from moe_backends.models.families import GPT_OSS_EXPERTS
 from moe_backends.registry import AUTO, find_backend
 from moe_backends.resolution import Resolution
+from moe_backends.vllm_plugin.flag import flag_value
 from moe_backends.vllm_plugin.model_paths import path_by_default
 
 INVARIANCE_VARIABLE = "VLLM_BATCH_INVARIANT"
@@ -90,7 +91,7 @@ def _obstacle(subject: Subject, sm: int) -> str | None:
     entries = language_model(subject.files.config()) if subject.files else {}
     family = family_of(entries)
     # A mere shape is taken to come in the kind of checkpoint that vLLM loads best.
-    stated = (stated_quantization(entries) or {}) if entries else {"quant_method": "fp8"}
+    stated = stated_quantization(entries) if entries else {"quant_method": "fp8"}
     method = stated.get("quant_method")
     is_split = config.scale_block != whole.scale_block or config.group_size != whole.group_size
     if method == "compressed-tensors" and is_split:
@@ -118,6 +119,5 @@ def _command(subject: Subject, backend: str | None) -> str:
     if subject.ep_size > 1:
         words.append("--enable-expert-parallel")
     if backend:
-        suffix = "" if backend == AUTO else "_" + backend.lower().replace("-", "_")
-        words += ["--moe-backend", f"moeb{suffix}"]
+        words += ["--moe-backend", flag_value(backend)]
     return shlex.join(words)

@@ -2,17 +2,19 @@
 
 import re
 from dataclasses import dataclass
-from typing import Self
+from typing import Self, get_args
 
 from moe_backends.cli.console import CommandError
-from moe_backends.config import MoEConfig
+from moe_backends.config import MoEConfig, QuantMode
 from moe_backends.models.description import read_config, shard
 from moe_backends.models.files import ModelFiles
 
-_RANKS = re.compile(r"(.+):tp(\d+)")
+_RANKS = re.compile(r"(.+):tp(\d{1,9})")
 _SHAPE = re.compile(r"-?\d+\s*,.*")
 _SIZES = ("num_experts", "top_k", "hidden_size", "intermediate_size")
-_UNQUANTIZED = {"bf16": {"dtype": "bfloat16"}, "fp16": {"dtype": "float16"}}
+_FORMATS = {"bf16": {"dtype": "bfloat16"}, "fp16": {"dtype": "float16"}} | {
+    quant: {"quant": quant} for quant in get_args(QuantMode)
+}
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,6 @@ def _parse_shape(text: str) -> MoEConfig:
         raise CommandError(
             f"{text} is not experts,top_k,hidden,intermediate,format, as in 128,8,2048,768,bf16"
         )
-    return MoEConfig.model_validate(
-        dict(zip(_SIZES, sizes, strict=True)) | _UNQUANTIZED.get(stored, {"quant": stored})
-    )
+    if stored not in _FORMATS:
+        raise CommandError(f"unknown format {stored!r}; choose from {', '.join(_FORMATS)}")
+    return MoEConfig.model_validate(dict(zip(_SIZES, sizes, strict=True)) | _FORMATS[stored])

@@ -32,6 +32,7 @@ def require_plausible(config: MoEConfig) -> None:
 
 def require_memory(config: MoEConfig, tokens: int, device: torch.device) -> None:
     """Stop before the first allocation if the layer cannot fit."""
+    require_plausible(config)
     # The layer and the reference each hold the weights; a token has a row for each of its experts.
     activations = 4 * tokens * (config.top_k * config.hidden_size + config.num_experts)
     needed = 2 * stored_bytes(config) + activations

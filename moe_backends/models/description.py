@@ -96,8 +96,11 @@ def family_of(entries: dict[str, Any]) -> str:
     return str(entries.get("model_type", "")).removesuffix("_text")
 
 
-def stated_quantization(entries: dict[str, Any]) -> Any:
-    return entries.get("quantization_config") or entries.get("compression_config")
+def stated_quantization(entries: dict[str, Any]) -> dict[str, Any]:
+    stated = entries.get("quantization_config") or entries.get("compression_config") or {}
+    if not isinstance(stated, dict):
+        raise ModelError(f"quantization_config is {stated!r:.60}, expected a JSON object")
+    return stated
 
 
 def _layer_keys(entries: dict[str, Any]) -> LayerKeys:
@@ -124,18 +127,15 @@ def _layer_keys(entries: dict[str, Any]) -> LayerKeys:
 
 def _weight_format(files: ModelFiles, entries: dict[str, Any]) -> WeightFormat:
     stated = stated_quantization(entries)
-    if stated in (None, {}, {"quant_method": "modelopt"}) and (
+    if stated in ({}, {"quant_method": "modelopt"}) and (
         path := files.find("hf_quant_config.json")
     ):
         stated = read_json(path)
     if not stated and "expert_dtype" not in entries:
         return WeightFormat("none")
-    if isinstance(stated, dict):
-        stated = stated.get("quantization", stated)
+    quantization = Quantization.model_validate(stated.get("quantization", stated) or {})
     usual = EXPERT_DTYPES.get(family_of(entries), "")
-    return Quantization.model_validate(stated or {}).weight_format(
-        str(entries.get("expert_dtype", usual))
-    )
+    return quantization.weight_format(str(entries.get("expert_dtype", usual)))
 
 
 def _activation(keys: LayerKeys) -> dict[str, Any]:

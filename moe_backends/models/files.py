@@ -24,6 +24,8 @@ class ModelFiles:
 
     def __init__(self, model: str | os.PathLike[str]) -> None:
         self.name = os.fspath(model)
+        if not self.name:
+            raise ModelError("the model's name is empty")
         self._folder: Path | None = None
         self._config_name = "config.json"
         self.holds_weights = True
@@ -69,7 +71,7 @@ class ModelFiles:
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ModelError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(content, dict):
         raise ModelError(f"{path} does not hold a JSON object")

@@ -25,9 +25,12 @@ ACTIVATIONS: dict[str, Activation] = {
 }
 
 
-def _same_in_every_layer(value: object) -> object:
+def _one_number(value: object) -> object:
+    """Some families list a value for each layer."""
     if isinstance(value, list) and value and all(item == value[0] for item in value):
-        return value[0]
+        value = value[0]
+    if isinstance(value, bool):
+        raise ValueError("Input should be a number")
     return value
 
 
@@ -37,8 +40,8 @@ def spelt(*keys: str, default: object = ...) -> Any:
 
 
 # Far above any published model, so that a larger number is a mistake.
-Count = Annotated[int, Field(gt=0, le=2**16), BeforeValidator(_same_in_every_layer)]
-Size = Annotated[int, Field(gt=0, le=2**18), BeforeValidator(_same_in_every_layer)]
+Count = Annotated[int, Field(gt=0, le=2**16), BeforeValidator(_one_number)]
+Size = Annotated[int, Field(gt=0, le=2**18), BeforeValidator(_one_number)]
 
 
 class LayerKeys(BaseModel):

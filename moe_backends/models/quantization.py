@@ -170,6 +170,8 @@ class Quantization(_Entries):
             expert_dtype = ""
         name = (self.quant_algo or self.expert_dtype or expert_dtype or self.quant_method).lower()
         match name:
+            case "":
+                raise ModelError("the weights are quantized, but quant_method is missing")
             case "fp8" if self.weight_block_size:
                 return _fp8_block(self.weight_block_size)
             case "fp8_pb_wo" | "fp8_block_scales":

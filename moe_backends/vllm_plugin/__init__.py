@@ -3,7 +3,7 @@
 
 def register() -> None:
     """Add our names to `--moe-backend`. Calling it again changes nothing."""
-    # Not at the top, since the commands use a module of this package without vLLM.
+    # Not at the top, since the commands use some modules of this package without vLLM.
     from moe_backends.vllm_plugin import version
 
     if version.is_tested():

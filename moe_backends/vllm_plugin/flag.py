@@ -7,10 +7,14 @@ from moe_backends.registry import AUTO, ENTRY_POINT_GROUP
 PREFIX = "moeb"
 
 
+def flag_value(backend: str) -> str:
+    """`moeb` or `moeb_<backend>`, spelt as vLLM normalizes it."""
+    return PREFIX if backend == AUTO else f"{PREFIX}_{backend.lower().replace('-', '_')}"
+
+
 def flag_values() -> tuple[str, ...]:
-    """`moeb`, and `moeb_<backend>` for each installed backend, spelt as vLLM normalizes them."""
-    names = sorted(entry_points(group=ENTRY_POINT_GROUP).names)
-    return (PREFIX, *(f"{PREFIX}_{name.lower().replace('-', '_')}" for name in names))
+    """One for `auto`, and one for each installed backend."""
+    return tuple(map(flag_value, [AUTO, *sorted(entry_points(group=ENTRY_POINT_GROUP).names)]))
 
 
 def requested_backend(value: str) -> str | None:

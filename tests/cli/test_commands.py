@@ -87,7 +87,7 @@ def test_a_wrong_backend_fails(no_gpu, install, command):
 
 def test_bench_covers_every_layer_backend_and_token_count(no_gpu):
     models = ["8,2,256,128,fp8_block:tp2", "4, 1, 64, 32, FP16"]
-    options = ["--backend", "auto,reference", "--tokens", "1,5", "--tokens", 9, "--skew", 1]
+    options = ["--backend", "auto,reference", "--tokens", "1,5", "--tokens", "5,9", "--skew", 1]
     fp8, fp16 = report("bench", *models, *options)["layers"]
     assert (fp8["config"]["scale_block"], fp16["config"]["dtype"]) == (64, "float16")
     for layer in fp8, fp16:
@@ -112,8 +112,13 @@ def test_the_default_layers_are_bundled():
         (["run", "--tp", 3], "3 ranks cannot share"),
         (["run", "8,2,256"], "is not experts,top_k,hidden,intermediate,format"),
         (["run", "8,9,256,128,bf16"], "top_k 9 is above"),
-        (["run", "8,2,256,128,fp9"], "quant is 'fp9'"),
-        (["run", "60000,2,200000,200000,bf16"], "GiB"),
+        (["run", "8,2,256,128,fp9"], "unknown format 'fp9'; choose from bf16, fp16"),
+        (["run", ""], "name is empty"),
+        (["run", SHAPE, "--layer", 3], "--layer needs the real weights"),
+        (["run", "--tokens", "9" * 5000], "expected a number"),
+        (["run", f"{SHAPE}:tp{'9' * 5000}"], "unknown format"),
+        (["run", "600,2,20000,2000,bf16"], "GiB"),
+        (["run", f"{10**400},2,64,32,bf16"], "no GPU holds"),
         (["run", "deepseek-v3"], "one rank's share with --tp"),
         (["bench", SHAPE, "--skew", "nan"], "--skew is nan"),
         (["bench", SHAPE, "--plot", "chart.txt"], "expected a name ending in .png"),

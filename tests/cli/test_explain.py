@@ -169,6 +169,8 @@ def test_a_byte_order_mark_and_crlf_change_nothing(model):
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"num_experts_per_tok": None}, "is missing"),
         ({"num_local_experts": None}, "dense model"),
+        ({"num_experts_per_tok": True}, "num_experts_per_tok is True"),
+        ({"quantization_config": {"bits": 4}}, "quant_method is missing"),
         ({"hidden_size": -1}, "hidden_size is -1"),
         ({"hidden_size": "[/wide]"}, "[/wide]"),
         ({"hidden_size": 10**400}, "hidden_size is 1000"),
@@ -184,6 +186,7 @@ def test_a_bad_config_is_one_line(model, changes, message):
     ("options", "message"),
     [
         (["--gpu", "[h1000]"], "unknown GPU '[h1000]'"),
+        (["--gpu", "a100 or h100"], "unknown GPU"),
         (["--gpu", "h100", "--sm", 90], "not both"),
         (["--sm", 9], "without its dot"),
         (["--ep", 0], "--ep is 0"),
@@ -202,6 +205,25 @@ def test_a_bad_option_is_one_line(model, options, message):
 def test_a_bad_setting_is_one_line(model, set_env, name, valid):
     set_env(**{name: "all"})
     assert valid in error_of("explain", model())
+
+
+def test_endless_nesting_is_one_line(model):
+    path = model() / "config.json"
+    path.write_text("[" * 100_000)
+    assert "is not valid JSON" in error_of("explain", path)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "sm"),
+    [
+        ("NVIDIA H100 80GB HBM3", 90),
+        ("NVIDIA A100-SXM4-80GB", 80),
+        ("NVIDIA GeForce RTX 4090", 89),
+        ("NVIDIA RTX PRO 6000 Blackwell Server Edition", 120),
+    ],
+)
+def test_a_gpu_as_its_driver_names_it(model, gpu, sm):
+    assert report("explain", model(), "--gpu", gpu)["sm"] == sm
 
 
 def test_every_named_gpu_has_a_known_sm():

@@ -262,7 +262,7 @@ def test_a_split_fp8_block_becomes_smaller_blocks(read, tp_size, size, block):
         ({"hidden_act": "swigluoai"}, "activation 'swigluoai' is not supported"),
         ({"hidden_act": "gelu", "swiglu_alpha": 2}, "swiglu_alpha needs the activation swiglu"),
         ({"model_type": "phimoe"}, "sparse mixer"),
-        ({"quantization_config": "fp8"}, "valid dictionary"),
+        ({"quantization_config": "fp8"}, "expected a JSON object"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "'bitsandbytes' is not supp"),
         ({"quantization_config": {"quant_method": "gptq", "bits": 8}}, "8 bits is not supported"),
         ({"quantization_config": BLOCK_FP8 | {"weight_block_size": [1, 32]}}, r"\(1, 32\)"),
