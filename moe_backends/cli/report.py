@@ -37,11 +37,14 @@ def print_json(**content: object) -> None:
     typer.echo(to_json(content, indent=2, inf_nan_mode="null").decode())
 
 
+def stored_as(config: MoEConfig) -> str:
+    return config.dtype if config.quant == "none" else config.quant
+
+
 def describe(config: MoEConfig) -> str:
-    stored = config.dtype if config.quant == "none" else config.quant
     return (
         f"top {config.top_k} of {config.routed_experts} experts, "
-        f"{config.hidden_size} x {config.intermediate_size}, {stored}"
+        f"{config.hidden_size} x {config.intermediate_size}, {stored_as(config)}"
     )
 
 

@@ -1,11 +1,12 @@
 """`bench` against vLLM, with results that stand in for those of vLLM's process."""
 
 import json
+import re
 from dataclasses import replace
 
 import pytest
 
-from moe_backends.cli import chart, peers
+from moe_backends.cli import peers
 from moe_backends.cli.measure import Measurement
 from moe_backends.tuning.worker import Failure, Worker
 from tests.cli.calling import invoke, report
@@ -65,12 +66,20 @@ def test_no_peers_start_no_process(monkeypatch, options):
     assert report(*BENCH, *options)["layers"][0]["vllm"] == {"ours": [], "peers": [], "not_run": {}}
 
 
-@pytest.mark.parametrize(("peer", "axis"), [("slow", "best vLLM"), ("broken", "Microseconds")])
-def test_the_chart_shows_speedups_or_else_times(changes, tmp_path, monkeypatch, peer, axis):
+def chart_of(path, *arguments):
+    """An SVG holds each of its texts in a comment."""
     pytest.importorskip("matplotlib")
-    drawn, speedups = [], chart._speedups
-    monkeypatch.setattr(chart, "_speedups", lambda each: drawn.append(speedups(each)) or drawn[0])
-    report(*BENCH, "--peers", peer, "--plot", tmp_path / "chart.svg")
-    text = (tmp_path / "chart.svg").read_text()
-    assert axis in text and SHAPE in text
-    assert drawn == [{f"{SHAPE}, moeb": {1: 4, 8: 4}} if peer == "slow" else {}]
+    report(*arguments, "--plot", path / "chart.svg")
+    return re.findall("<!-- (.*) -->", (path / "chart.svg").read_text())
+
+
+@pytest.mark.parametrize(("peer", "title"), [("slow", "best vLLM"), ("broken", "Microseconds")])
+def test_the_chart_shows_speedups_or_else_times(changes, tmp_path, peer, title):
+    texts = chart_of(tmp_path, *BENCH, "--peers", peer)
+    assert SHAPE in texts and any(title in text for text in texts)
+    assert texts.count("4.00x") == (2 if peer == "slow" else 0)
+
+
+def test_the_chart_tells_many_layers_apart_by_format(changes, tmp_path):
+    texts = chart_of(tmp_path, *BENCH, *["4,2,64,32,nvfp4"] * 6, "--peers", "slow")
+    assert (texts.count("bfloat16"), texts.count("nvfp4"), texts.count(SHAPE)) == (1, 1, 0)
