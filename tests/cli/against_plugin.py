@@ -11,6 +11,7 @@ import torch
 from transformers import AutoConfig
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.models import deepseek_v2, glm4_moe, granitemoe, mixtral, qwen3_moe
+from vllm.models.glm5next.nvidia.specialized_decode.runtime import GEOMETRY
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from moe_backends import MoEConfig, Routing
@@ -180,8 +181,6 @@ def test_vllm_does_not_split_the_blocks_of_compressed_tensors():
 
 
 def test_the_layer_for_which_glms_decode_is_foretold():
-    from vllm.models.glm5next.nvidia.specialized_decode.runtime import GEOMETRY
-
     keys = "n_routed_experts", "num_experts_per_tok", "hidden_size", "moe_intermediate_size"
     subject = Subject.parse(",".join(str(GEOMETRY[key]) for key in keys) + ",fp8_block", 4)
     assert "GLM's" in path_by_default("glm5_next", subject.config, 90, 4, 1)
