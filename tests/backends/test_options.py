@@ -17,6 +17,8 @@ from tests.support.shapes import (
 # Each plan, and at 800 tokens experts that just outgrow two tiles.
 TOKENS = (1, 4, 8, 40, 200, 800, 3000, 4500)
 ACTIVATIONS = [name for name in OPTIONS if name != "weighted_input"]
+MORE_WEIGHTED = [Target("cutlass", quant) for quant in ("fp8_tensor", "int4")]
+MORE_WEIGHTED += [Target("deepgemm", quant) for quant in ("fp8_channel", "fp8_tensor")]
 
 
 def both(quant):
@@ -38,7 +40,22 @@ def test_biases_and_router_weights_come_after_a_formats_own_factors(case):
     check(case)
 
 
-@on("weighted_input", targets=[*GROUPED, Target("deepgemm", "fp8_channel")])
+@on("gpt_oss", "geglu", targets=[Target("densegemm", "fp8_tensor"), Target("densegemm", "int4")])
+def test_biases_and_router_weights_in_the_other_dense_formats(case):
+    check(case)
+
+
+@on("gpt_oss", targets=[*GROUPED, *DENSE, *both("mxfp4"), *both("nvfp4"), *both("fp8_channel")])
+def test_a_slot_that_names_no_expert_adds_no_bias(case):
+    def with_strays(tokens):
+        x, ids, shares = case.inputs(tokens)
+        lost = (case.randn(*ids.shape) > 0.3) | (case.randn(tokens, 1) > 0.8)
+        return x, ids.masked_fill(lost, -1), shares
+
+    case.check(with_strays, 1, 8, 200, 3000)
+
+
+@on("weighted_input", targets=[*GROUPED, *MORE_WEIGHTED])
 def test_each_slot_has_its_own_weighted_input(case):
     def with_repeats(tokens):
         x, ids, shares = case.inputs(tokens)

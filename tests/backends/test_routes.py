@@ -28,7 +28,7 @@ def test_ids_out_of_range_add_nothing(case, dtype):
     case.check(with_strays, *TOKENS)
 
 
-@on("common")
+@on("common", targets=EVERY_FORMAT)
 def test_a_batch_with_no_slot_left_gives_zeros(case):
     for tokens in case.sizes(*TOKENS):
         x, ids, shares = case.inputs(tokens)
@@ -80,7 +80,7 @@ def test_routing_from_logits(case, dtype):
     case.check_logits(lambda tokens: (case.x(tokens), case.logits(tokens, dtype)), 1, 32, 600)
 
 
-@on("common", "top_one", "experts_160", "experts_384", "experts_1024")
+@on("common", "top_one", "experts_160", "experts_384", "experts_1024", targets=EVERY_FORMAT)
 def test_tied_scores_go_to_the_lower_id(case):
     if case.config.routing.correction_bias:
         case.layer.correction_bias.zero_()
@@ -103,7 +103,7 @@ def test_padding_rows_give_zeros_whatever_they_hold(case):
     case.check_logits(with_padding, 1, 7, 32, 600)
 
 
-@on("common", "experts_160", "experts_384", "experts_1024", "one_rank")
+@on("common", "experts_160", "experts_384", "experts_1024", "one_rank", targets=EVERY_FORMAT)
 def test_nan_and_infinity_stay_in_their_rows(case):
     # torch's own matmul sums in an order that depends on how many rows an expert has.
     allowed = 1e-3 if case.backend.name == "reference" else 0

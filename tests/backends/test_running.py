@@ -5,15 +5,22 @@ from typing import get_args
 import pytest
 import torch
 
+from moe_backends import FallbackWarning, available_backends, create_moe
+from moe_backends.arch import ADA, AMPERE
+from moe_backends.resolution import Resolution
+from moe_backends.runner import Runner
 from moe_backends.settings import FastPath
+from moe_backends.trials import self_check
+from moe_backends.trials.inputs import random_weights
+from moe_backends.trials.probe import Probe
 from tests.support.case import captured
 from tests.support.shapes import (
     CPU,
     DENSE,
     EVERY_FORMAT,
+    EVERY_KERNEL,
     GPU_REFERENCE,
     GROUPED,
-    TARGETS,
     Target,
     on,
 )
@@ -21,7 +28,7 @@ from tests.support.shapes import (
 AUTO = [Target("auto", "none"), Target("auto", "fp8_block")]
 
 
-@on("common", targets=TARGETS + GPU_REFERENCE)
+@on("common", targets=EVERY_FORMAT + GPU_REFERENCE)
 def test_new_token_counts_are_captured_without_a_warm_up(case):
     case.layer(*case.inputs(2))
     for tokens in case.sizes(11, 77, 1500):
@@ -30,14 +37,16 @@ def test_new_token_counts_are_captured_without_a_warm_up(case):
         case.check_logits(case.logit_inputs, tokens, call=replay)
 
 
-@on("common", targets=GROUPED + DENSE)
+@on("common", targets=EVERY_KERNEL)
 def test_no_call_compiles(new_case, monkeypatch):
     fresh = new_case()
     monkeypatch.setattr("cutlass.cute.compile", lambda *_, **__: pytest.fail("a call compiled"))
+    # With a full cache, a late kernel would be loaded and not compiled.
+    monkeypatch.setattr("moe_backends.backends.compiled.compiled", lambda *_: pytest.fail("loads"))
     fresh.check(fresh.inputs, 6, 23, 100, 333, 5000)
 
 
-@on("common", targets=TARGETS + GPU_REFERENCE)
+@on("common", targets=EVERY_FORMAT + GPU_REFERENCE)
 def test_a_small_graph_survives_a_large_eager_call(case):
     inputs = case.inputs(4)
     case.layer(*inputs)
@@ -60,7 +69,7 @@ def test_a_replay_uses_reloaded_weights_and_moved_experts(case):
         case.check_logits(case.logit_inputs, tokens, call=replay)
 
 
-@on("common")
+@on("common", targets=EVERY_FORMAT)
 def test_two_layers_on_two_streams_beside_one_that_fills_the_gpu(case, new_case):
     streams = torch.get_device_module(case.device)
     other = new_case()
@@ -97,7 +106,7 @@ def test_each_output_feeds_the_next_call(case):
         assert torch.equal(captured(chain, x, logits)(4 * x, logits), expected)
 
 
-@on("common", targets=GROUPED + DENSE)
+@on("common", targets=EVERY_KERNEL)
 def test_no_input_is_read_before_the_kernel_that_writes_it_has_ended(case):
     from tests.support.slow_copy import slow_copy
 
@@ -152,6 +161,37 @@ def test_each_switch_leaves_a_right_layer(new_case, switch, set_env):
 def test_auto_is_right_on_both_sides_of_each_handover(case):
     starts = [tokens.start for _, tokens in case.layer.resolution.spans[1:]]
     edges = [start - step for start in starts for step in (1, 0)]
+    if not edges and case.sm in AMPERE | ADA:
+        pytest.skip(f"{case.backend.name} serves every batch on SM {case.sm}")
     assert edges
     case.check(case.inputs, *edges)
     case.check_logits(case.logit_inputs, *edges)
+
+
+@on("common", targets=[each for each in EVERY_KERNEL if each.backend == "cutlass"])
+def test_the_fallback_for_a_backend_that_the_sm_lacks_is_checked_and_right(
+    new_case, no_override, monkeypatch
+):
+    case = new_case()
+    sms = {name: each.SUPPORTED_SMS for name, each in available_backends().items()}
+    lacking = [name for name in sms if sms[name] and case.sm not in sms[name]]
+    if not lacking:
+        pytest.skip(f"SM {case.sm} has every backend; MOEB_PROFILE=80 lacks two")
+    monkeypatch.setattr(self_check, "_checked", {})
+    for name in lacking:
+        with pytest.warns(FallbackWarning, match=f"{name} cannot.*SM {case.sm}") as caught:
+            case.layer = create_moe(case.config, name)
+        assert [each.category for each in caught].count(FallbackWarning) == 1
+        assert list(self_check._checked.values()) == [{}]
+        case.reset()
+        case.check(case.inputs, 1, 700)
+
+
+@on("common", targets=EVERY_KERNEL)
+def test_the_autotuners_buffers_suit_each_kernel_at_a_few_tokens(case):
+    plan = next(iter(case.backend.plans(case.config, case.sm).values()))
+    runner = Runner(case.config, Resolution.of(case.backend, plan), case.sm)
+    runner.prepare()
+    weights = random_weights(case.config, case.device)
+    for tokens in (1, 2, 3, 5):
+        assert Probe(case.config, weights, tokens).fault(runner) is None

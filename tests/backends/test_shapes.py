@@ -16,7 +16,7 @@ def test_token_counts_around_tile_edges(case):
     case.check(case.inputs, 2, 3, 4, 8, 9, 16, 17, 31, 33, 63, 64, 65, 256, 257, 512, 1025, 8191)
 
 
-@on("common")
+@on("common", targets=EVERY_FORMAT)
 def test_no_tokens_give_an_empty_output_and_no_launch(case, monkeypatch):
     monkeypatch.setattr(case.backend, "run", lambda *_: pytest.fail("the backend ran"))
     empty = (0, case.config.hidden_size)
@@ -69,7 +69,7 @@ def misaligned(tensor):
     return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
 
 
-@on("common")
+@on("common", targets=EVERY_FORMAT)
 def test_strided_and_misaligned_inputs(case):
     for tokens in case.sizes(1, 70):
         inputs = case.inputs(tokens)
@@ -88,7 +88,7 @@ def test_inputs_are_left_as_they_were(case):
             assert all(map(torch.equal, inputs, copies))
 
 
-@on("common")
+@on("common", targets=EVERY_FORMAT)
 def test_wrong_tensors_are_refused_before_a_launch(case):
     x, ids, shares = case.inputs(4)
     with pytest.raises(ValueError, match=r"x is float32 .* expected bfloat16"):

@@ -16,9 +16,11 @@ from typer.testing import CliRunner
 
 from moe_backends import MoEConfig, UnsupportedError, arch, create_moe, resolve
 from moe_backends.arch import CHIPS, device_sm, pick_device
+from moe_backends.backends.reference import ReferenceMoE
 from moe_backends.cli import app
 from moe_backends.tuning import trial, tuner
 from moe_backends.tuning.worker import Failure, Worker
+from tests.support.fakes import SMALL
 from tests.support.shapes import SHAPES
 
 CONFIG = MoEConfig(num_experts=64, top_k=4, hidden_size=512, intermediate_size=256)
@@ -114,6 +116,21 @@ def test_a_candidate_that_fails_once_is_dropped_everywhere(tune):
     run, table = tune(microseconds)
     assert set(run.journal.dropped.values()) == {"its process crashed"}
     assert "16 warps" not in table.model_dump_json()
+
+
+@pytest.mark.parametrize("factor", [1.02, float("nan")])
+def test_wrong_numbers_fail_a_trial_before_it_is_timed(monkeypatch, factor):
+    class Wrong(ReferenceMoE):
+        def __init__(self, config, sm, plans):
+            super().__init__(config, sm)
+
+        def run(self, call):
+            super().run(call)
+            call.out.mul_(factor)
+
+    monkeypatch.setattr(trial, "time_in_graph", lambda *_: pytest.fail("it was timed"))
+    with pytest.raises(trial.WrongResult, match=r"at 5 tokens its error is .* above the limit"):
+        trial.time_candidate(trial.Candidate(Wrong, Mock(config=SMALL), 90), (5,))
 
 
 def test_no_table_is_written_where_nothing_works(tune, folder):
