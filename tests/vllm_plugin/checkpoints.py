@@ -233,8 +233,9 @@ class Checkpoint:
         return out
 
     def _load_gpt_oss(self, experts):
-        for expert in range(self.config.num_experts):
-            gate, up, down = (self.stored[expert, part] for part in PARTS)
+        # Slots past the checkpoint's experts are redundant copies of the first ones.
+        for slot in range(experts.global_num_experts):
+            gate, up, down = (self.stored[slot % self.config.num_experts, part] for part in PARTS)
             for name in down:
                 parts = [each[name] for each in (gate, up, down)]
                 parts = [p.view(torch.uint8) if p.itemsize == 1 else p for p in parts]
@@ -243,7 +244,7 @@ class Checkpoint:
                         tensor = tensor.T
                     parameter = getattr(experts, f"{prefix}_{name}")
                     shard = f"gpt_oss_{prefix}"
-                    parameter.weight_loader(parameter, tensor, f"{prefix}_{name}", shard, expert)
+                    parameter.weight_loader(parameter, tensor, f"{prefix}_{name}", shard, slot)
 
     def _gpt_oss_in_transformers(self):
         config = GptOssConfig(

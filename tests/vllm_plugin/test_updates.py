@@ -1,8 +1,11 @@
 """Weights that change under a running engine, or that another process has loaded for it."""
 
 import pickle
+import re
 import subprocess
 import sys
+from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -16,6 +19,7 @@ from vllm.preload.weight_seed.utils import build_manifest, rebuild_tensors
 from moe_backends.formats import relative_error
 from moe_backends.routing import route
 from tests.support.case import captured
+from tests.vllm_plugin.balancer import Balancer
 from tests.vllm_plugin.checkpoints import (
     BF16_FAMILY,
     BLOCK_FP8_FAMILY,
@@ -81,28 +85,40 @@ def assert_replays_give(layer, replays, checkpoint, experts=None):
 def test_graphs_follow_experts_that_load_balancing_moves(name, flag, config):
     checkpoint = Checkpoint(EVERY_FAMILY[name], config)
     layer = checkpoint.served_by(EVERY_FAMILY[name].build(flag, config))
-    # vLLM takes these views once, and then writes to them.
-    movable = list(layer.experts.get_expert_weights())
-    replays = in_graphs(layer, config)
-    experts = torch.arange(config.num_experts, device=DEVICE).roll(1)
-    experts[-1] = experts[0]
-    for tensor in movable:
-        tensor.copy_(torch.stack([tensor[each] for each in experts.tolist()]))
-    assert_replays_give(layer, replays, checkpoint, experts)
+    before = torch.arange(config.num_experts)
+    balancer, replays = Balancer([layer], before), in_graphs(layer, config)
+    after = before.roll(1)
+    after[-1] = after[0]
+    balancer.move_weights(after)
+    assert_replays_give(layer, replays, checkpoint, after.to(DEVICE))
 
 
-def test_redundant_experts_are_loaded_and_reached_on_each_rank():
-    checkpoint, layers = Checkpoint(BF16_FAMILY, SMALL), []
+@pytest.mark.parametrize(
+    ("name", "flag"),
+    [
+        *((name, "moeb_reference") for name in ONE_A_FORMAT),
+        pytest.param("fp8_block", "moeb", marks=pytest.mark.gpu),
+    ],
+)
+def test_graphs_follow_redundant_experts_from_rank_to_rank(name, flag):
+    family, layers = EVERY_FAMILY[name], []
+    checkpoint = Checkpoint(family, SIZES)
     options = {"tp_size": 2, "enable_eplb": True, "num_redundant_experts": 2}
-    for vllm_config in each_rank(2, enable_expert_parallel=True, enable_eplb=True):
-        layers.append(checkpoint.served_by(BF16_FAMILY.build(vllm_config, SMALL, **options)))
-        # The two spare slots start as copies of the first two experts.
-        layers[-1].runner.router._validate_eplb_state = lambda: None
-        layers[-1].runner.router._apply_eplb_mapping = lambda ids: ids.where(ids > 1, ids + 4)
-    x, logits = batch(24, SMALL)
-    shares, ids = top_k_then_sigmoid(x, logits, SMALL.top_k, False)
-    error = relative_error(all_reduced(layers, x, logits), checkpoint.exact(x, ids, shares))
-    assert error < error_limit(layers[0], 24)
+    for vllm_config in each_rank(2, flag, enable_expert_parallel=True, enable_eplb=True):
+        layers.append(checkpoint.served_by(family.build(vllm_config, SIZES, **options)))
+    # The two spare slots start as copies of the first two experts.
+    balancer = Balancer(layers, torch.arange(10) % 8)
+    balancer.steer_routers()
+    for layer in layers:
+        # Triton compiles vLLM's mapping, which should not happen in a capture.
+        layer(*batch(3, SIZES))
+    graphs = [in_graphs(layer, SIZES) for layer in layers]
+    replays = {n: partial(all_reduced, [each[n] for each in graphs]) for n in graphs[0]}
+    assert_replays_give(layers[0], replays, checkpoint)
+    # Experts stay, move within a rank, and cross over; one arrives for two slots.
+    balancer.move_weights(torch.tensor([7, 2, 5, 5, 4, 1, 6, 3, 0, 2]))
+    balancer.steer_routers()
+    assert_replays_give(layers[0], replays, checkpoint)
 
 
 def ready_to_reload(layer, checkpoint, mode):
@@ -129,6 +145,17 @@ def test_graphs_follow_a_deep_sleep_and_a_reload(workspace, name, flag, config):
     checkpoint = Checkpoint(family, config)
     layer.reload(checkpoint.load_into)
     assert_replays_give(layer, replays, checkpoint)
+
+
+@pytest.mark.gpu
+def test_graphs_follow_sleep_in_vllms_allocator(pytestconfig):
+    """In a process of its own, where a read of unmapped memory can break no other test."""
+    tests = Path(__file__).with_name("sleeping.py")
+    command = [sys.executable, "-m", "pytest", "-q", "--color=no", tests]
+    run = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
+    # Not the exit status: torch may abort as it destroys the allocator's pools.
+    passed = re.search(rf"^{len(ONE_A_FORMAT)} passed", run.stdout, re.MULTILINE)
+    assert passed, run.stdout + run.stderr
 
 
 @pytest.mark.parametrize("mode", ["direct", "layerwise"])
