@@ -41,10 +41,11 @@ UNCOMPILED: dict[str, Any] = {
 
 
 class Library:
-    def __init__(self, model: str, moe_backend: str, compiles: bool = True) -> None:
+    def __init__(self, model: str, moe_backend: str, compiles: bool = True, **more: Any) -> None:
         from vllm import LLM
 
-        self.llm = LLM(model, moe_backend=moe_backend, **OPTIONS | ({} if compiles else UNCOMPILED))
+        options = OPTIONS | ({} if compiles else UNCOMPILED) | more
+        self.llm = LLM(model, moe_backend=moe_backend, **options)
 
     def generate(self, requests: list[Request]) -> list[Answer]:
         from vllm import SamplingParams

@@ -4,6 +4,8 @@ import json
 import pickle
 import sys
 import time
+import traceback
+from collections.abc import Callable
 from pathlib import Path
 
 from integration.granite.clients import Library, Server
@@ -21,6 +23,39 @@ def score(client: Library | Server, workload: Workload, vocabulary: int) -> Logp
     return positions
 
 
+def score_all(client: Library | Server, vocabulary: int) -> dict[str, Logprobs]:
+    return {name: score(client, each, vocabulary) for name, each in WORKLOADS.items()}
+
+
+def start(way: str, model: str, moe_backend: str) -> tuple[Library | Server, bool]:
+    """The engine, and whether it can sleep."""
+    if way == "serve":
+        return Server(model, moe_backend), False
+    if way == "sleeping":
+        try:
+            return Library(model, moe_backend, enable_sleep_mode=True), True
+        except Exception:
+            # Only the tests of sleep should fail for that.
+            traceback.print_exc()
+    return Library(model, moe_backend, compiles=way != "uncompiled"), False
+
+
+def sleep_twice(
+    client: Library, vocabulary: int, results: Path, save: Callable[[str, object], None]
+) -> None:
+    """`Engine.sleep_and_reload` names the checkpoint to wake up with."""
+    while not (results / "next_model").exists():
+        time.sleep(0.2)
+    client.llm.sleep(level=1)
+    client.llm.wake_up()
+    save("after_level_1", score(client, WORKLOADS["decode_1"], vocabulary))
+    client.llm.sleep(level=2)
+    client.llm.wake_up()
+    path = str((results / "next_model").resolve())
+    client.llm.collective_rpc("reload_weights", kwargs={"weights_path": path})
+    save("after_level_2", score_all(client, vocabulary))
+
+
 def main(way: str, model: str, moe_backend: str, results: str) -> None:
     began = time.monotonic()
 
@@ -32,17 +67,16 @@ def main(way: str, model: str, moe_backend: str, results: str) -> None:
         print(f"{name} saved after {time.monotonic() - began:.0f} s", flush=True)
 
     vocabulary = json.loads(Path(model, "config.json").read_text())["vocab_size"]
-    client = (
-        Server(model, moe_backend)
-        if way == "serve"
-        else Library(model, moe_backend, compiles=way != "uncompiled")
-    )
+    client, sleeps = start(way, model, moe_backend)
     save("startup", time.monotonic() - began)
-    save("logprobs", {name: score(client, each, vocabulary) for name, each in WORKLOADS.items()})
+    save("logprobs", score_all(client, vocabulary))
     client.call_worker("start_kernel_trace")
     for workload in TRACED:
         score(client, workload, vocabulary)
     save("kernels", client.call_worker("stop_kernel_trace"))
+    if sleeps:
+        assert isinstance(client, Library)
+        sleep_twice(client, vocabulary, Path(results), save)
 
 
 if __name__ == "__main__":

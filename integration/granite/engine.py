@@ -48,11 +48,16 @@ class Engine:
                 start_new_session=True,
             )
 
-    def finish(self, deadline: float) -> None:
+    def finish(self, deadline: float, result: str = "kernels") -> None:
         """Wait for the last result, up to a `time.monotonic()`."""
-        last = self._folder / "kernels"
+        last = self._folder / result
         while self._process.poll() is None and not last.exists() and time.monotonic() < deadline:
             time.sleep(0.2)
+
+    def sleep_and_reload(self, model: Path, deadline: float) -> None:
+        """Only once the others are idle: vLLM fails if the GPU's free memory falls meanwhile."""
+        (self._folder / "next_model").symlink_to(model)
+        self.finish(deadline, "after_level_2")
 
     def stop(self) -> None:
         with suppress(ProcessLookupError):

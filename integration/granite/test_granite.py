@@ -18,8 +18,8 @@ import torch
 from integration.granite import checkpoint
 from integration.granite.engine import Engine, Setup
 from integration.granite.workload import WORKLOADS
-from moe_backends import resolve
-from moe_backends.arch import device_sm, pick_device
+from moe_backends import available_backends, resolve
+from moe_backends.arch import caveat, device_sm, pick_device
 
 pytest.importorskip("vllm")
 
@@ -35,7 +35,7 @@ MARGIN = 1.1
 SETUPS = {
     "bf16_serve": Setup("bf16", "moeb", way="serve"),
     "bf16_ids": Setup("bf16", "moeb", disable="fused_routing"),
-    "bf16_swapped": Setup("swapped", "moeb"),
+    "bf16_swapped": Setup("swapped", "moeb", way="sleeping"),
     "bf16_triton": Setup("bf16", "triton"),
     "fp8": Setup("fp8", "moeb"),
     "fp8_deepgemm": Setup("fp8", "moeb_deepgemm"),
@@ -51,14 +51,14 @@ class Run(NamedTuple):
     engines: dict[str, Engine]
     exact: dict[str, dict[str, torch.Tensor]]
 
-    def errors(self, name):
+    def errors(self, name, result="logprobs"):
         exact = self.exact[name.partition("_")[0]]
-        logprobs = self.engines[name].result("logprobs")
+        logprobs = self.engines[name].result(result)
         return {workload: mean_error(logprobs[workload], exact[workload]) for workload in WORKLOADS}
 
-    def too_far(self, name):
+    def too_far(self, name, result="logprobs"):
         """The workloads on which this engine's error passes Triton's by more than the margin."""
-        ours, triton = self.errors(name), self.errors(name.partition("_")[0] + "_triton")
+        ours, triton = self.errors(name, result), self.errors(name.partition("_")[0] + "_triton")
         print(f"\n{name}, ready after {self.engines[name].result('startup'):.0f} s")
         for each in WORKLOADS:
             ratio = ours[each] / triton[each]
@@ -94,6 +94,7 @@ def run(tmp_path_factory):
         exact = {"bf16": exact_logprobs(source, "cuda"), "fp8": exact_logprobs(fp8_values, "cuda")}
         for engine in engines.values():
             engine.finish(deadline)
+        engines["bf16_swapped"].sleep_and_reload(models["bf16"], deadline)
     return Run(engines, exact)
 
 
@@ -104,6 +105,16 @@ def test_as_close_to_float32_as_triton(run, name):
 
 def test_swapping_two_experts_fails_that_check(run):
     assert run.too_far("bf16_swapped") == list(WORKLOADS)
+
+
+def test_sleep_at_level_1_changes_no_answer(run):
+    engine = run.engines["bf16_swapped"]
+    # One request at a time, so both runs have the same batches.
+    assert engine.result("after_level_1") == engine.result("logprobs")["decode_1"]
+
+
+def test_sleep_at_level_2_and_a_reload_mend_the_swapped_experts(run):
+    assert not run.too_far("bf16_swapped", "after_level_2")
 
 
 @pytest.mark.parametrize("name", ["bf16_triton", "fp8_triton"])
@@ -127,12 +138,18 @@ def test_our_kernels_ran_in_graphs_and_outside(run, name):
 
 @pytest.mark.parametrize("name", OURS)
 def test_one_log_line_says_what_serves(run, name):
+    flag, sm = SETUPS[name].moe_backend, device_sm(pick_device())
+    if flag == "moeb_deepgemm" and sm not in available_backends()["deepgemm"].SUPPORTED_SMS:
+        pytest.skip(f"deepgemm has no kernels for SM {sm}")
     (line,) = our_lines(run.engines[name])
     print(f"\n{name}: {line}", end="")
     assert line.startswith("moe-backends serves model.layers.")
     assert ("fused routing" in line) == (not SETUPS[name].disable)
-    assert (" on deepgemm (" in line) == (SETUPS[name].moe_backend == "moeb_deepgemm")
+    assert (" on deepgemm (" in line) == (flag == "moeb_deepgemm")
 
 
 def our_lines(engine):
-    return re.findall(r"moe-backends(?::| serves) .*", engine.log.read_text())
+    """Without the warning that every engine gives on some GPUs."""
+    lines = re.findall(r"moe-backends(?::| serves) .*", engine.log.read_text())
+    usual = caveat(device_sm(pick_device()))
+    return [line for line in lines if not (usual and usual in line)]
