@@ -41,6 +41,8 @@ def serving(model: Path, log: Path, seconds_to_start: float) -> Iterator[Running
         "port": server.port,
         "worker_extension_cls": "integration.soak.worker.Gauges",
         "disable_uvicorn_access_log": True,
+        # Dev mode would log an error for a client that leaves before its body is read.
+        "log_error_stack": False,
     }
     environment = os.environ | {
         "MOEB_STRICT": "1",
