@@ -50,6 +50,8 @@ class Features(NamedTuple):
     """With it came dependent launches, `stmatrix`, waiting barriers and all of BF16 arithmetic."""
     clusters: bool = False
     warpgroup_mma: bool = False
+    emulates_fp8: bool = False
+    """In its MMAs."""
 
 
 HOPPER_FEATURES = Features(227 << 10, fp8=True, tma=True, clusters=True, warpgroup_mma=True)
@@ -81,8 +83,8 @@ _FEATURES = {
     frozenset({86}): Features(99 << 10),
     ADA: Features(99 << 10, fp8=True),
     HOPPER: HOPPER_FEATURES,
-    BLACKWELL: Features(227 << 10, fp8=True, tma=True, clusters=True),
-    THOR: Features(227 << 10, fp8=True, tma=True),
+    BLACKWELL: Features(227 << 10, fp8=True, tma=True, clusters=True, emulates_fp8=True),
+    THOR: Features(227 << 10, fp8=True, tma=True, emulates_fp8=True),
     BLACKWELL_RTX: Features(99 << 10, fp8=True, tma=True),
 }
 # Those of the H100 SXM are measured. The rest are estimates from the data sheets of the A100,

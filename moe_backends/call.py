@@ -36,7 +36,7 @@ class Call(NamedTuple):
     x: Tensor
     """[tokens, hidden] in the config's dtype."""
     out: Tensor
-    """Like `x`, and apart from it and from `scratch`. The backend writes all of it."""
+    """The same, apart from `x` and from `scratch`. The backend writes all of it."""
     weights: Weights
     scratch: Tensor
     """uint8, at least `scratch_bytes(tokens)` long. It may hold anything."""
@@ -48,3 +48,5 @@ class Call(NamedTuple):
     """float32, bfloat16 or float16 [tokens, routed_experts]."""
     padding: Tensor | None = None
     """bool [tokens], only beside `logits`. A flagged row reads no expert and gives zeros."""
+    x_scale: Tensor | None = None
+    """float32 [tokens, groups of 128 values], only beside ids. With these, `x` is E4M3."""

@@ -127,11 +127,10 @@ class MoE(torch.nn.Module):
         _LAYERS[self.w13.data_ptr()] = self
 
     def _quantized(self, given: Weights) -> Weights:
-        stored = quantize_weights(self.config, given.w13, given.w2, self.device)
-        for name in stored.keys() - {"w13", "w2"}:
-            if getattr(given, name) is not None:
+        for name, tensor in given._asdict().items():
+            if name.endswith("_scale") and tensor is not None:
                 raise ValueError(f"{name} is given, but quantize=True computes it")
-        return given._replace(**stored)
+        return given._replace(**quantize_weights(self.config, given.w13, given.w2, self.device))
 
     def _check(self, weights: Weights) -> None:
         get_format(self.config.quant).check(self.config, weights)

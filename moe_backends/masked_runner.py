@@ -12,8 +12,6 @@ from moe_backends.call import Call, Weights
 from moe_backends.config import MoEConfig, Routing
 from moe_backends.formats import activation_dtype
 from moe_backends.formats.fp8 import E4M3
-from moe_backends.kernels.layout import ceil_div
-from moe_backends.kernels.projection import ACTIVATION_GROUP
 from moe_backends.resolution import Resolution
 from moe_backends.runner import Runner, checked_input
 
@@ -28,22 +26,13 @@ class MaskedRunner:
             update=_UNROUTED | {"router_weight_on_input": False}
         )
         self.backend = backend = resolution.spans[-1][0]
-        spans = ((backend, range(1, UNLIMITED + 1)),)
+        plans = backend.masked_plans(config, sm) if issubclass(backend, GroupedBackend) else {}
         # Any other backend takes the rows as tokens with one id each, and its time follows all.
-        self.masks = issubclass(backend, GroupedBackend)
-        resolutions = {UNLIMITED: Resolution(spans, {})}
-        if issubclass(backend, GroupedBackend) and sm is not None:
-            resolutions = {
-                limit: Resolution(spans, {}, tuned={backend: {UNLIMITED: plan}})
-                for limit, plan in backend.masked_plans(config, sm).items()
-            }
-        self._limits = list(resolutions)
-        self._runners = [Runner(config, each, sm) for each in resolutions.values()]
-
-    @property
-    def takes_fp8(self) -> bool:
-        """Whether `x` may come quantized, with a scale for every 128 values."""
-        return self.masks and self.backend.QUANTIZES_ACTIVATIONS
+        self.masks = bool(plans)
+        resolutions = [Resolution.of(backend, plan) for plan in plans.values()]
+        self._limits = list(plans) or [UNLIMITED]
+        self._runners = [Runner(config, r, sm) for r in resolutions or [Resolution.of(backend)]]
+        self._given: Weights | None = None
 
     @property
     def rows_of_each_plan(self) -> list[int]:
@@ -71,21 +60,20 @@ class MaskedRunner:
         """From [experts, room, hidden] to the same. An expert's first `counts` rows are valid.
 
         The others may hold anything, in `x` before and in `out` afterwards. `expected_rows` is a
-        guess at the mean count, which only chooses the kernels.
+        guess at the mean count, which only chooses the kernels. `x_scale` is copied unless each
+        expert's is stored by columns, as DeepEP's is.
         """
         config = self.config
         experts, hidden = config.num_experts, config.hidden_size
         runner = self._runners[bisect_left(self._limits, expected_rows * experts)]
-        weights = weights._replace(correction_bias=None, expert_map=None)
-        runner.check_weights(weights)
+        if weights is not self._given:
+            self._take(weights)
+        weights = self._weights
         device, dtypes = weights.w13.device, (activation_dtype(config),)
         shape = (experts, x.shape[1] if isinstance(x, Tensor) and x.dim() == 3 else 0, hidden)
         if x_scale is not None:
-            if not self.takes_fp8:
-                raise ValueError(f"x_scale is given, but {self.backend.name} takes no FP8 rows")
-            groups = (*shape[:2], ceil_div(hidden, ACTIVATION_GROUP))
-            x_scale = checked_input("x_scale", x_scale, groups, (torch.float32,), device)
-            x_scale = x_scale.flatten(0, 1)
+            by_columns = experts, runner.scale_groups(1), shape[1]
+            x_scale = checked_input("x_scale.mT", x_scale.mT, by_columns, (torch.float32,), device)
         x = checked_input("x", x, shape, dtypes if x_scale is None else (E4M3,), device)
         counts = checked_input("counts", counts, (experts,), (torch.int32,), device)
         runner.check_out(out, x)
@@ -95,8 +83,19 @@ class MaskedRunner:
         if not self.masks:
             valid = torch.arange(shape[1], device=device) < counts[:, None]
             ids = torch.arange(experts, device=device)[:, None].where(valid, -1).view(-1, 1)
-            runner.run(x, weights, ids, torch.ones_like(ids).float(), out=out, scratch=scratch)
+            ones, x_scale = (
+                torch.ones_like(ids).float(),
+                None if x_scale is None else x_scale.mT.flatten(0, 1),
+            )
+            runner.run(x, weights, ids, ones, out=out, scratch=scratch, x_scale=x_scale)
             return
         runner.check_scratch(scratch, runner.scratch_bytes(len(x)), x, out)
         with made_current(device):
-            runner.backends[self.backend].run(Call(x, out, weights, scratch, counts, x_scale))
+            call = Call(x, out, weights, scratch, counts, x_scale=x_scale)
+            runner.backends[self.backend].run(call)
+
+    def _take(self, given: Weights) -> None:
+        self._given, self._weights = None, given._replace(correction_bias=None, expert_map=None)
+        for runner in self._runners:
+            runner.check_weights(self._weights)
+        self._given = given

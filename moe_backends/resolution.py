@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from moe_backends.backends.base import LAST_RESORT, UNLIMITED, Backend
 from moe_backends.config import MoEConfig
@@ -30,6 +30,12 @@ class Resolution:
     """What to tell a user who does not get what was asked for."""
     tuned: Mapping[type[Backend], Mapping[int, Any]] = field(default_factory=dict)
     """The plans that a table gives a backend, by the most tokens that each serves."""
+
+    @classmethod
+    def of(cls, backend: type[Backend], plan: Any = None) -> Self:
+        """One backend, and perhaps one plan, for all the batches that it can take."""
+        tuned = {} if plan is None else {backend: {backend.MAX_TOKENS: plan}}
+        return cls(((backend, range(1, backend.MAX_TOKENS + 1)),), {}, tuned=tuned)
 
     def build(self, backend: type[Backend], config: MoEConfig, sm: int | None) -> Backend:
         return backend(config, sm, *[self.tuned[backend]] if backend in self.tuned else [])

@@ -14,7 +14,10 @@ from moe_backends.backends.base import Backend
 from moe_backends.call import Call, Weights
 from moe_backends.config import MoEConfig
 from moe_backends.formats import activation_dtype, get_format
+from moe_backends.formats.fp8 import E4M3
 from moe_backends.formats.spec import mismatch
+from moe_backends.kernels.layout import ceil_div
+from moe_backends.kernels.projection import ACTIVATION_GROUP
 from moe_backends.resolution import Resolution
 from moe_backends.routing import route
 from moe_backends.settings import settings
@@ -72,22 +75,32 @@ class Runner:
         padding: Tensor | None = None,
         out: Tensor | None = None,
         scratch: Tensor | None = None,
+        x_scale: Tensor | None = None,
     ) -> Tensor:
         """The layer's output, from `logits` or from `topk_ids` and `topk_weights`.
 
-        Pass the same `weights` tuple each time: only a new one is checked.
+        Pass the same `weights` tuple each time: only a new one is checked. With `x_scale`, `x` is
+        E4M3 with a scale for every 128 values.
         """
         if weights is not self._checked_weights:
             self.check_weights(weights)
         device, hidden = self._device, self._hidden_size
         if self._has_other_gpus and torch.cuda.current_device() != device.index:
             with torch.cuda.device(device):
-                return self.run(x, weights, topk_ids, topk_weights, logits, padding, out, scratch)
+                routes = topk_ids, topk_weights, logits, padding
+                return self.run(x, weights, *routes, out, scratch, x_scale)
         shape = x.shape if isinstance(x, Tensor) else ()
         if len(shape) != 2 or shape[1] != hidden:
             raise mismatch("x", x, ("tokens", hidden), self._dtypes, device)
         tokens = shape[0]
-        x = checked_input("x", x, shape, self._dtypes, device)
+        if x_scale is None:
+            x = checked_input("x", x, shape, self._dtypes, device)
+        else:
+            if logits is not None:
+                raise ValueError("x_scale goes with topk_ids, and not with logits")
+            groups = self.scale_groups(tokens)
+            x_scale = checked_input("x_scale", x_scale, (tokens, groups), (torch.float32,), device)
+            x = checked_input("x", x, shape, (E4M3,), device)
         if logits is None:
             slots = (tokens, self._top_k)
             topk_ids = checked_input("topk_ids", topk_ids, slots, _ID_TYPES, device)
@@ -121,9 +134,15 @@ class Runner:
         if logits is not None and not takes_logits:
             topk_ids, topk_weights = route(self.config, logits, weights.correction_bias, padding)
             logits = padding = None
-        call = x, out, weights, scratch, topk_ids, topk_weights, logits, padding
+        call = x, out, weights, scratch, topk_ids, topk_weights, logits, padding, x_scale
         backend.run(tuple.__new__(Call, call))
         return out
+
+    def scale_groups(self, tokens: int) -> int:
+        """The scales of one FP8 row, if a batch of this size may come in FP8."""
+        if not (backend := self.resolution.backend_for(tokens)).TAKES_FP8_ROWS:
+            raise ValueError(f"x_scale is given, but {backend.name} takes no FP8 rows")
+        return ceil_div(self._hidden_size, ACTIVATION_GROUP)
 
     def _plan(self, tokens: int) -> _Plan:
         backend = self.backends[self.resolution.backend_for(tokens)]

@@ -30,6 +30,8 @@ class Backend(ABC):
     """Whether `run` takes logits. If not, the layer routes in torch and passes ids."""
     QUANTIZES_ACTIVATIONS: ClassVar[bool] = False
     """Whether activations pass through FP8, which widens the format's error limit."""
+    TAKES_FP8_ROWS: ClassVar[bool] = False
+    """Whether `run` takes an `x` that is quantized already, with `x_scale`."""
     BATCH_INVARIANT: ClassVar[bool] = False
     """Whether it honours a config's `batch_invariant`, for batches of every size."""
 

@@ -102,7 +102,7 @@ class CompiledBackend(Backend):
         return max(self._plans[index].scratch.size(tokens), self._least_scratch[index])
 
     def run(self, call: Call) -> None:
-        x, out, weights, scratch, routes, route_weights, logits, padding = call
+        x, out, weights, scratch, routes, route_weights, logits, padding, x_scale = call
         tokens, device = x.shape[0], x.get_device()
         function = self._functions[bisect_left(self._limits, tokens)]
         if function is None:
@@ -117,6 +117,7 @@ class CompiledBackend(Backend):
             _ROUTES_KINDS[routes.dtype],
             self._multiprocessors(device),
             x.data_ptr(),
+            0 if x_scale is None else x_scale.data_ptr(),
             out.data_ptr(),
             scratch.data_ptr(),
             routes.data_ptr(),

@@ -14,6 +14,7 @@ class DeepGemmMoE(GroupedBackend):
     SUPPORTED_QUANT_MODES = frozenset({"fp8_block", "fp8_channel", "fp8_tensor"})
     PRIORITY = 20
     QUANTIZES_ACTIVATIONS = True
+    TAKES_FP8_ROWS = True
 
     @classmethod
     def best_tokens(cls, config: MoEConfig) -> range:

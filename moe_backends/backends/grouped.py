@@ -20,6 +20,7 @@ class GroupedBackend(CompiledBackend):
         return grouped_candidates(config, CHIPS[sm], cls.QUANTIZES_ACTIVATIONS, limit)
 
     @classmethod
-    def masked_plans(cls, config: MoEConfig, sm: int) -> dict[int, Plan]:
+    def masked_plans(cls, config: MoEConfig, sm: int | None) -> dict[int, Plan]:
         """For rows that come in a batch for each expert, by the most valid ones in all."""
+        assert sm is not None
         return masked_plans(config, CHIPS[sm], cls.QUANTIZES_ACTIVATIONS)

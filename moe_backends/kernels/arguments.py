@@ -24,6 +24,8 @@ class Arguments(NamedTuple):
     routes_kind: Any
     multiprocessors: Any
     x: Any
+    x_scale: Any
+    """With these, `x` is FP8 already."""
     out: Any
     scratch: Any
     routes: Any

@@ -20,6 +20,7 @@ from moe_backends.kernels.grouped.route import Route
 from moe_backends.kernels.grouped.sort import Sort
 from moe_backends.kernels.launch import Kernel, compile_launches
 from moe_backends.kernels.plan import CastPlan, DensePlan, GroupedPlan, Plan, ResidentGemm
+from moe_backends.kernels.projection import ACTIVATION_GROUP
 from moe_backends.kernels.routing import has_logits
 
 _BATCH_MULTIPLE = 8
@@ -30,9 +31,8 @@ def kernels(plan: Plan) -> tuple[list[Kernel], list[Kernel]]:
     """In the order of their launches: those that run once, then those that run for each band."""
     if isinstance(plan, DensePlan):
         return [Dense(plan, is_up=True), Dense(plan, is_up=False)], []
-    first: list[Kernel] = [Route(plan), Sort(plan), *[Convert(plan)] * plan.converts_apart]
-    if plan.masked:
-        first = [Masks(plan)]
+    first: list[Kernel] = [Masks(plan)] if plan.masked else [Route(plan), Sort(plan)]
+    first += [Convert(plan)] if plan.converts_apart else []
     if isinstance(down := plan.down, ResidentGemm):
         return [*first, Persistent(plan, plan.up), ResidentDown(plan, down)], []
     if plan.chained:
@@ -75,7 +75,8 @@ def _each_batch(plan: Plan, args: Arguments) -> Iterator[Arguments]:
     ids = select(kind == int(Routes.IDS_64), 8, 4) * config.top_k
     logits = select(kind == int(Routes.LOGITS_FLOAT32), 4, 2) * config.routed_experts
     pitches = {
-        "x": 2 * config.hidden_size,
+        "x": select(args.x_scale != 0, 1, 2) * config.hidden_size,
+        "x_scale": select(args.x_scale != 0, 4 * parts(config.hidden_size, ACTIVATION_GROUP), 0),
         "out": 2 * config.hidden_size,
         "routes": select(has_logits(args), logits, ids),
         "route_weights": 4 * config.top_k,

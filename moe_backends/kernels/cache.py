@@ -40,10 +40,10 @@ def compiled(plan: Plan | CastPlan, sm: int) -> Callable[..., None]:
     """The plan's function of a stream's handle and its arguments."""
     import cutlass.cute
 
-    from moe_backends.kernels.build import build
-
     path = entry_path(plan, sm)
     if not _is_whole(path):
+        from moe_backends.kernels.build import build
+
         function = None
         try:
             # Private, since whoever can write here can run code as this user.

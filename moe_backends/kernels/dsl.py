@@ -198,6 +198,11 @@ def element(base: Value, index: Value, stride: int) -> Value:
     return asm(f"mad.wide.s32 $0, $1, {stride}, $2;", index, base, outputs=[Int64], pure=True)[0]
 
 
+def unhoisted(value: Value, turn: Value) -> Value:
+    """It seems to change with a loop's turn, so what follows from it is not kept in registers."""
+    return value + asm("shr.u32 $0, $1, 31;", turn, outputs=[Int32], pure=True)[0]
+
+
 def as_float(bits: Value) -> Value:
     return Float32(arith.bitcast(Float32.mlir_type, Int32(bits).ir_value()))
 

@@ -154,30 +154,29 @@ def swizzled(row: Value, unit: Value, pitch: int = 128) -> Value:
 
 
 def copy_async(
-    target: Value, source: Value, size: int, only_if: Value, real: Value = True, reuse: bool = False
+    target: Value,
+    source: Value,
+    size: int,
+    only_if: Value | None,
+    real: Value = True,
+    reuse: bool = False,
+    ahead: int = 0,
+    policy: Value | None = None,
 ) -> None:
-    """Start a copy from global memory. Unless `real`, it writes zeros and reads nothing."""
-    text = f"cp.async.{'ca' if reuse or size < 16 else 'cg'}.shared.global [$0], [$1], {size}"
-    if real is True:
-        asm(f"{text};", target, source, only_if=only_if)
-    else:
-        asm(f"{text}, $2;", target, source, select(real, size, 0), only_if=only_if)
+    """Start a copy from global memory. The aligned `ahead` bytes around it go to L2.
 
-
-def copy_part(target: Value, source: Value, size: int, real_bytes: Value, only_if: Value) -> None:
-    """Like `copy_async`, with zeros after `real_bytes`. The rest of the line goes to L2."""
-    text = f"cp.async.{'ca' if size < 16 else 'cg'}.shared.global.L2::128B [$0], [$1], {size}, $2;"
-    asm(text, target, source, real_bytes, only_if=only_if)
-
-
-def copy_ahead(target: Value, source: Value, size: int, real: Value, policy: Value) -> None:
-    """Like `copy_async`, for a row whose next line is wanted soon."""
-    level = "ca" if size < 16 else "cg"
-    text = f"cp.async.{level}.shared.global.L2::cache_hint.L2::256B [$0], [$1], {size}"
-    if real is True:
-        asm(f"{text}, $2;", target, source, policy)
-    else:
-        asm(f"{text}, $2, $3;", target, source, select(real, size, 0), policy)
+    `real` is whether to read at all, or how many bytes. The rest become zeros.
+    """
+    operands = [target, source]
+    if real is not True:
+        operands.append(real if isinstance(real, Int32) else select(real, size, 0))
+    form = f"{'ca' if reuse or size < 16 else 'cg'}.shared.global"
+    if policy is not None:
+        form += ".L2::cache_hint"
+        operands.append(policy)
+    form += f".L2::{ahead}B" if ahead else ""
+    rest = "".join(f", ${at}" for at in range(2, len(operands)))
+    asm(f"cp.async.{form} [$0], [$1], {size}{rest};", *operands, only_if=only_if)
 
 
 def piece_of_row(row: Value, offset: Value, length: int, step: int) -> tuple[Value, Value]:

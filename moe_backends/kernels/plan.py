@@ -213,7 +213,7 @@ class GroupedPlan:
     masked: bool = False
     """Whether `x` and `out` hold an equal batch for each expert, of which only some rows count.
 
-    `routes` is then those counts, and `route_weights` the scales of an `x` that is FP8 already.
+    `routes` is then those counts, and each expert's scales of `x` are stored by columns.
     """
     dependent_launch: bool = True
 

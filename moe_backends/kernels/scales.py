@@ -16,9 +16,9 @@ from moe_backends.kernels.dsl import (
     smaller,
     split,
 )
-from moe_backends.kernels.memory import copy_async, copy_part, load_floats, load_int, load_words
+from moe_backends.kernels.memory import copy_async, load_floats, load_int, load_words
 from moe_backends.kernels.numeric import unpack
-from moe_backends.kernels.projection import GroupTable
+from moe_backends.kernels.projection import LINE_BYTES, GroupTable
 from moe_backends.kernels.threads import ballot, lane_index
 from moe_backends.kernels.weights import Place, WeightTile
 
@@ -103,9 +103,8 @@ class Scales(NamedTuple):
             half, column = divmod(first, tile.columns)
             real = tile.stored_row(place, column + split(index, tile.columns)[1], 0)[1]
             source = start + (half * tile.projection.columns + column) * table.pitch
-            copy_part(
-                target + first * table.slot, source, table.piece, select(real, size, 0), wanted
-            )
+            at, real_bytes = target + first * table.slot, Int32(select(real, size, 0))
+            copy_async(at, source, table.piece, wanted, real_bytes, ahead=LINE_BYTES)
 
     def parts_are_alike(self, lane: Value) -> Value:
         """Whether no block scale changes within this step. A whole warp calls this."""

@@ -8,15 +8,16 @@ from cutlass import Boolean, Int32, cute
 from moe_backends.kernels.dsl import WARP, Value, asm, features, parts, select, split, when
 
 
-def thread_index() -> Value:
-    if features().warpgroup_mma:
+def thread_index(anew: bool = False) -> Value:
+    """Read `anew`, what follows from it does not sit in registers across loops."""
+    # Without warpgroups that hand registers over, every kernel is short of them.
+    if features().warpgroup_mma and not anew:
         return cute.arch.thread_idx()[0]
-    # Read anew each time, so that what follows from it does not sit in registers across loops.
     return asm("mov.u32 $0, %tid.x;", outputs=[Int32])[0]
 
 
-def lane_index() -> Value:
-    return thread_index() & (WARP - 1)
+def lane_index(anew: bool = False) -> Value:
+    return thread_index(anew) & (WARP - 1)
 
 
 def warp_index() -> Value:

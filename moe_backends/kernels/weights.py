@@ -18,7 +18,7 @@ from moe_backends.kernels.dsl import (
     split,
 )
 from moe_backends.kernels.memory import (
-    copy_ahead,
+    copy_async,
     l2_policy,
     piece_of_row,
     swizzled,
@@ -226,7 +226,8 @@ class WeightTile:
             column, half = self.locate(row)
             real = self.stored_row(place, own_column + column, half)[1] & inside
             at = target + self.offset(row % 8 + first, unit) + (row & -8) * step_bytes
-            copy_ahead(at, start + (half * projection.columns + column) * pitch, size, real, policy)
+            source = start + (half * projection.columns + column) * pitch
+            copy_async(at, source, size, None, real, ahead=2 * LINE_BYTES, policy=policy)
 
     def _policy(self, alone: Value) -> Value:
         # Where rows start within a line, two steps read that line.

@@ -47,9 +47,8 @@ def start_timing(config: MoEConfig) -> None:
 def time_candidate(candidate: Candidate, token_counts: tuple[int, ...]) -> float:
     """The mean microseconds of calls that take the same way, and the same checks, as a user's."""
     backend, plan, sm = candidate
-    spans = ((backend, range(1, backend.MAX_TOKENS + 1)),)
-    resolution = Resolution(spans, {}, tuned={backend: {backend.MAX_TOKENS: plan}})
-    runner, weights, times = Runner(plan.config, resolution, sm), _weights(plan.config), []
+    runner = Runner(plan.config, Resolution.of(backend, plan), sm)
+    weights, times = _weights(plan.config), []
     runner.prepare()
     for probe in (_probe(plan.config, tokens) for tokens in token_counts):
         if fault := probe.fault(runner):

@@ -3,7 +3,10 @@
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig, FusedMoEQuantConfig
 
+from moe_backends.backends.base import Backend
+from moe_backends.config import MoEConfig
 from moe_backends.formats.fp8 import E4M3
+from moe_backends.kernels.projection import ACTIVATION_GROUP
 from moe_backends.vllm_plugin.served import ServedLayer
 
 # These deliver one row for each token, with global ids. Rows of padding have no valid id.
@@ -15,7 +18,6 @@ _ROW_PER_TOKEN = (
     "flashinfer_nvlink_one_sided",
     "flashinfer_nvlink_two_sided",
 )
-_FP8_GROUP = 128
 
 
 def unknown_all_to_all(moe: FusedMoEConfig, vllm_config: VllmConfig) -> str | None:
@@ -40,14 +42,17 @@ def input_format(moe: FusedMoEConfig, served: ServedLayer) -> FusedMoEQuantConfi
 
     Scales are float32, since our experts do not ask for packed ones.
     """
-    if _sends_fp8(moe, served):
-        return FusedMoEQuantConfig.make(E4M3, block_shape=[_FP8_GROUP, _FP8_GROUP])
+    if all(may_send_fp8(moe, served.config, backend) for backend, _ in served.resolution.spans):
+        return FusedMoEQuantConfig.make(E4M3, block_shape=[ACTIVATION_GROUP, ACTIVATION_GROUP])
     return FusedMoEQuantConfig.make()
 
 
-def _sends_fp8(moe: FusedMoEConfig, served: ServedLayer) -> bool:
-    """FP8 halves DeepEP's traffic, but only the masked kernels read it without rounding again."""
-    # Only our own rounding is known to be the same in every batch.
-    if served.config.batch_invariant or not moe.use_deepep_ll_kernels:
-        return False
-    return served.masked_runner.takes_fp8
+def may_send_fp8(moe: FusedMoEConfig, config: MoEConfig, backend: type[Backend]) -> bool:
+    """FP8 halves DeepEP's traffic, and costs nothing where we would round to it anyway."""
+    return (
+        (moe.use_deepep_ll_kernels or moe.use_deepep_ht_kernels)
+        and backend.TAKES_FP8_ROWS
+        and config.hidden_size % ACTIVATION_GROUP == 0
+        # Only our own rounding is known to be the same in every batch.
+        and not config.batch_invariant
+    )

@@ -89,6 +89,7 @@ class Experts(FusedMoEExpertsModular):
         hidden_states: Tensor,
         topk_weights: Tensor,
         topk_ids: Tensor,
+        a1q_scale: Tensor | None,
         workspace2: Tensor,
         apply_router_weight_on_input: bool,
         **others: Any,
@@ -103,6 +104,7 @@ class Experts(FusedMoEExpertsModular):
             topk_weights=topk_weights,
             out=output,
             scratch=workspace2.view(torch.uint8),
+            x_scale=a1q_scale,
         )
 
     def _unit_weights(self, topk_weights: Tensor) -> Tensor:

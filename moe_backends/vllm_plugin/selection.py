@@ -19,7 +19,7 @@ from moe_backends.factory import current_override, resolve_here, select
 from moe_backends.registry import AUTO, find_backend
 from moe_backends.resolution import Resolution, ends
 from moe_backends.vllm_plugin.activation import activation_fields, is_interleaved
-from moe_backends.vllm_plugin.dispatch import unknown_all_to_all
+from moe_backends.vllm_plugin.dispatch import may_send_fp8, unknown_all_to_all
 from moe_backends.vllm_plugin.experts import Experts
 from moe_backends.vllm_plugin.log import report_fallback, table_warnings_logged
 from moe_backends.vllm_plugin.masked_experts import MaskedExperts
@@ -90,10 +90,10 @@ def _resolve_for_every_rank(
     asked_for = find_backend(request) or find_backend(override or AUTO)
     if reason := resolution.why_no_kernel(asked_for):
         raise UnsupportedError(reason)
-    if moe.use_deepep_ll_kernels:
-        backend, tokens = resolution.spans[-1]
-        if ends(tokens):
-            raise UnsupportedError(f"{backend.name} cannot take a padded batch for each expert")
+    backend, tokens = resolution.spans[-1]
+    if moe.use_deepep_ll_kernels and ends(tokens):
+        raise UnsupportedError(f"{backend.name} cannot take a padded batch for each expert")
+    if moe.use_deepep_ll_kernels or (asked_for is None and may_send_fp8(moe, config, backend)):
         resolution = replace(resolution, spans=((backend, range(1, tokens.stop)),))
     return carry_to_every_rank(resolution, moe, config, sm)
 

@@ -73,11 +73,10 @@ def test_odd_shapes_compile(target, shape, tmp_path):
     assert all(f"moeb_{kernel.name}_" in usage for kernel in every_kernel(plan))
 
 
-@on_each(min(family) for family in FAMILIES if family != HOPPER)
-def test_warp_level_kernels_fit_their_sm_and_do_not_spill(target, sm, tmp_path):
+@on_each(min(family) for family in FAMILIES)
+def test_kernels_fit_their_sm_and_do_not_spill(target, sm, tmp_path):
     every = plans(target, MoEConfig(**TYPICAL, quant=target.quant), sm)
-    emulated = sm in available_backends()[target.backend].EMULATED_SMS
-    for plan in dict.fromkeys([*every[:-3], every[0], every[-1]]):
+    for plan in every if sm in HOPPER else dict.fromkeys([*every[:-3], every[0], every[-1]]):
         usage = inspect(plan, tmp_path, "cuobjdump", "-res-usage", sm=sm)
         for kernel in every_kernel(plan):
             found = re.search(
@@ -87,7 +86,7 @@ def test_warp_level_kernels_fit_their_sm_and_do_not_spill(target, sm, tmp_path):
             assert registers * kernel.threads <= 1 << 16
             # The assembler counts the kibibyte that the driver keeps beside a block's own.
             assert max(static - 1024, 0) + kernel.shared_bytes <= CHIPS[sm].features.shared_bytes
-            assert stack == 0 or emulated, (kernel.name, plan.label)
+            assert stack == 0, (kernel.name, plan.label)
 
 
 @pytest.mark.parametrize("sm", sorted(KNOWN_SMS))
@@ -99,7 +98,7 @@ def test_every_listed_sm_takes_its_features(sm, tmp_path):
         assert entry_path(plan, sm).exists()
 
 
-@on_each([80, 86, 90, 100, 120])
+@on_each([80, 86, 89, 90, 100, 120])
 def test_every_plan_and_candidate_fits_shared_memory(target, sm):
     largest = {"num_experts": 1024, "top_k": 32}
     configs = [

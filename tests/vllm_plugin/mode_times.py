@@ -51,7 +51,7 @@ def weights():
 def our_experts(weights):
     sm = device_sm(pick_device())
     runner = MaskedRunner(CONFIG, resolve_here(CONFIG, "auto", sm), sm)
-    if not runner.takes_fp8:
+    if not runner.backend.TAKES_FP8_ROWS:
         pytest.skip(f"{runner.backend.name} takes no FP8 rows")
     runner.prepare()
     scratch = empty(runner.scratch_bytes(ROOM), dtype=torch.uint8)

@@ -5,7 +5,7 @@ from typing import Any
 from cutlass import cute
 
 from moe_backends.kernels.arguments import Arguments
-from moe_backends.kernels.dsl import Value, parts, split, when
+from moe_backends.kernels.dsl import Value, parts, select, split, when
 from moe_backends.kernels.grouped.rows import Rows, rows_for
 from moe_backends.kernels.launch import Kernel
 from moe_backends.kernels.memory import load_last_use
@@ -23,8 +23,8 @@ class Conversion:
         self._token_groups = parts(kernel.config.hidden_size, ACTIVATION_GROUP)
         self._share_groups = kernel.threads * loads // GROUP_LANES
 
-    def shares(self, rows: Value) -> Value:
-        return parts(rows * self._token_groups, self._share_groups)
+    def shares(self, args: Arguments, rows: Value) -> Value:
+        return select(args.x_scale == 0, parts(rows * self._token_groups, self._share_groups), 0)
 
     def run(self, args: Arguments, share: Value, end: Value, first_row: Value = 0) -> None:
         """One share of the rows from `first_row` to `end`."""
@@ -52,8 +52,12 @@ class Convert(Kernel[GroupedPlan]):
         super().__init__(plan)
         self._conversion = Conversion(self, loads=4)
 
+    def launch(self, args: Arguments, stream: Any) -> None:
+        with when(args.x_scale == 0):
+            super().launch(args, stream)
+
     def grid(self, args: Arguments) -> tuple[Value, Value]:
-        return self._conversion.shares(args.tokens), 1
+        return self._conversion.shares(args, args.tokens), 1
 
     def run(self, args: Arguments, *tensor_maps: Any) -> None:
         block = cute.arch.block_idx()[0]

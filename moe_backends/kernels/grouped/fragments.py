@@ -1,7 +1,8 @@
 """Which weight rows and tokens an MMA warp's registers hold, for weights as operand A or B."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from copy import copy
+from typing import NamedTuple, Self
 
 from moe_backends.kernels.activation import activate
 from moe_backends.kernels.dsl import Registers, Value, features, parts, split
@@ -67,6 +68,12 @@ class Fragments:
     @property
     def lane(self) -> Value:
         return lane_index() if self._lane is None else self._lane
+
+    def with_lane_read_anew(self) -> Self:
+        """The same sums, for code whose addresses the mainloop has no registers to keep."""
+        same = copy(self)
+        same._lane = lane_index(anew=True)
+        return same
 
     def mma_width(self, tokens: int) -> int:
         return tokens if self.weights_are_a else self.block_rows

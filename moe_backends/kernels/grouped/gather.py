@@ -4,7 +4,7 @@ Without TMA, its warps also copy their shares of the weights.
 """
 
 from moe_backends.kernels.arguments import Arguments
-from moe_backends.kernels.dsl import WARP, Value, element, loop, select, split, when
+from moe_backends.kernels.dsl import WARP, Value, element, loop, select, split, unhoisted, when
 from moe_backends.kernels.grouped.fragments import MMA_ROWS, weight_tile
 from moe_backends.kernels.grouped.route import route_weights
 from moe_backends.kernels.grouped.rows import rows_for
@@ -41,21 +41,26 @@ class Gather:
     def locate(self, job: Job) -> None:
         """Find the rows that this thread copies from, and those whose scales it copies."""
         self._job, height = job, self.gemm.tile.tokens
-        self._sources = [self._row(self.first + at) for at in range(0, height, _ROWS_PER_PASS)]
-        tokens = [self.thread + at for at in range(0, height, GATHER_THREADS)]
-        self._scaled = [(at, self._row(at)) for at in tokens if self.projection.fp8_activations]
-        self._weighted = [(at, self._slot(at)) for at in tokens if self.projection.weights_tokens]
+        self._sources = [self._row(self.first, at) for at in range(0, height, _ROWS_PER_PASS)]
+        passes, own, projection = range(0, height, GATHER_THREADS), self.thread, self.projection
+        self._scaled = [
+            (own + at, self._row(own, at)) for at in passes if projection.fp8_activations
+        ]
+        self._weighted = [
+            (own + at, self._slot(own, at)) for at in passes if projection.weights_tokens
+        ]
 
-    def _slot(self, row: Value) -> Value:
-        """-1 past the tile's last."""
-        return load_int(element(self.slots, self._job.first_row + row, 4), row < self._job.rows, -1)
+    def _slot(self, row: Value, further: int) -> Value:
+        """-1 past the tile's last. A constant `further` takes no register for its address."""
+        address = element(self.slots, self._job.first_row + row, 4) + 4 * further
+        return load_int(address, further < self._job.rows - row, -1)
 
-    def _row(self, row: Value) -> Value:
+    def _row(self, row: Value, further: int) -> Value:
         """-1 past the tile's last."""
-        source = self._job.first_row + row
+        source = self._job.first_row + row + further
         if self._sorted:
-            source = split(self._slot(row), self.projection.config.top_k)[0]
-        return select(row < self._job.rows, source, -1)
+            source = split(self._slot(row, further), self.projection.config.top_k)[0]
+        return select(further < self._job.rows - row, source, -1)
 
     def copy_steps(self, tile: Value) -> None:
         projection, job = self.projection, self._job
@@ -86,6 +91,7 @@ class Gather:
     def _copy_rows(self, stage: Stage, step: Value) -> None:
         rows, step_bytes = self.rows, self.projection.activation_step_bytes
         column = step * step_bytes + self.unit * 16
+        left = unhoisted(self._job.rows - self.first, step)
         values = element(rows.values, column, 1)
         for index, source in enumerate(self._sources):
             # Two passes are a whole number of the swizzle's periods.
@@ -96,7 +102,7 @@ class Gather:
             for offset in range(0, step_bytes, LINE_BYTES):
                 real = rows.pitch % step_bytes == 0 or column + offset < rows.pitch
                 slab = target + offset * self.gemm.tile.tokens
-                copy_async(slab, start + offset, 16, source >= 0, real)
+                copy_async(slab, start + offset, 16, index * _ROWS_PER_PASS < left, real)
 
     def _clear_padding(self, stage: Stage) -> None:
         """MMAs on zeros draw less power, and it is power that holds the clock down."""

@@ -5,9 +5,9 @@ from typing import Any
 from cutlass import cute
 
 from moe_backends.kernels.arguments import Arguments
-from moe_backends.kernels.dsl import Value, either, element, larger, loop, select, smaller, split
+from moe_backends.kernels.dsl import Value, either, element, larger, loop, smaller, split
 from moe_backends.kernels.grouped.convert import Conversion
-from moe_backends.kernels.grouped.tables import WARP_SUMS_BYTES, Tables, sums_before
+from moe_backends.kernels.grouped.tables import WARP_SUMS_BYTES, Duties, Tables, sums_before
 from moe_backends.kernels.launch import Kernel
 from moe_backends.kernels.memory import load_int, shared_base
 from moe_backends.kernels.plan import MAX_EXPERTS, GroupedPlan
@@ -35,7 +35,7 @@ class Masks(Kernel[GroupedPlan]):
         with writes:
             tables, (first_row, rows) = Tables(self, args), self._rows(args, thread_index())
             before = sums_before(tables.counts(rows), shared_base())
-            tables.write(before, first_row, rows, lambda part: True)
+            tables.write(before, first_row, rows, Duties())
         with converts:
             if self.plan.converts_input:
                 self._convert(args, *split(block - 1, _BLOCKS_AN_EXPERT))
@@ -48,6 +48,5 @@ class Masks(Kernel[GroupedPlan]):
 
     def _convert(self, args: Arguments, expert: Value, place: Value) -> None:
         conversion, (first_row, rows) = Conversion(self, loads=4), self._rows(args, expert)
-        shares = select(args.route_weights == 0, conversion.shares(rows), 0)
-        with loop(place, shares, _BLOCKS_AN_EXPERT) as share:
+        with loop(place, conversion.shares(args, rows), _BLOCKS_AN_EXPERT) as share:
             conversion.run(args, share, first_row + rows, first_row)

@@ -48,7 +48,8 @@ class Persistent(Kernel[GroupedPlan]):
         self.name = "grouped_" + ("chain" if plan.chained else gemms[0].projection.name)
         tiles = [gemm.tile for gemm in gemms]
         small = all(tile.weight_rows * tile.tokens <= 128 * 128 for tile in tiles)
-        moves = plan.features.warpgroup_mma
+        # An emulated MMA holds its operands a second time, in 16 bits.
+        moves = plan.features.warpgroup_mma or (plan.features.emulates_fp8 and plan.fp8_activations)
         self.registers = _REGISTERS[tiles[0].warpgroups, small] if moves else None
         self.mma_threads = tiles[0].mma_threads
         self.threads = self.mma_threads + WARPGROUP

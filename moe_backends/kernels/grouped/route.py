@@ -27,11 +27,15 @@ def tokens_that_the_sort_routes(plan: GroupedPlan) -> int:
 
 
 def route_to_scratch(
-    kernel: Kernel, args: Arguments, token: Value, shared: Value, *after_loads: Callable[[], None]
+    kernel: Kernel,
+    args: Arguments,
+    token: Value,
+    shared: Value,
+    after_loads: Callable[[], None] = lambda: None,
 ) -> Value:
     """A warp routes one token. Lanes below top_k return their expert, and the others -1."""
     lane, top_k = lane_index(), kernel.config.top_k
-    routes = Router(kernel.config).route(args, token, shared, *after_loads)
+    routes = Router(kernel.config).route(args, token, shared, after_loads)
     for name, value in zip(("ids", "route_weights"), routes, strict=True):
         target = element(kernel.scratch(args, name), token * top_k + lane, 4)
         store(target, value, only_if=lane < top_k)

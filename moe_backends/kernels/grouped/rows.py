@@ -24,6 +24,8 @@ class Rows(NamedTuple):
     scales: Value = None
     interleaves: bool = False
     rotates: bool = False
+    room: Value = None
+    """The rows of one expert, where each expert's scales are stored by columns."""
 
     @property
     def pitch(self) -> int:
@@ -33,8 +35,11 @@ class Rows(NamedTuple):
         return element(element(self.values, column, self.size), row, self.pitch)
 
     def scale_address(self, row: Value, column: Value) -> Value:
-        first = element(self.scales, split(column, ACTIVATION_GROUP)[0], 4)
-        return element(first, row, 4 * parts(self.columns, ACTIVATION_GROUP))
+        group, groups = split(column, ACTIVATION_GROUP)[0], parts(self.columns, ACTIVATION_GROUP)
+        if self.room is None:
+            return element(element(self.scales, group, 4), row, 4 * groups)
+        expert, place = split(row, self.room)
+        return element(self.scales, (expert * groups + group) * self.room + place, 4)
 
     def store(
         self, row: Value, column: Value, words: Sequence[Value], dtype: str, real: Value
@@ -56,10 +61,11 @@ def rows_for(projection: Projection, kernel: Kernel[GroupedPlan], args: Argument
     if projection.is_up and not plan.converts_input:
         return Rows(args.x, projection.depth)
     values = kernel.scratch(args, plan.input_buffer if projection.is_up else name)
-    scales = kernel.scratch(args, f"{name}_scales")
-    if plan.masked and plan.fp8_activations and projection.is_up:
-        given = args.route_weights != 0
-        values, scales = select(given, args.x, values), select(given, args.route_weights, scales)
+    scales, room = kernel.scratch(args, f"{name}_scales"), None
+    if plan.fp8_activations and projection.is_up:
+        given = args.x_scale != 0
+        values, scales = select(given, args.x, values), select(given, args.x_scale, scales)
+        room = split(args.tokens, plan.config.num_experts)[0] if plan.masked else None
     size = 1 if plan.fp8_activations else 2
     columns = plan.stored_columns(projection)
-    return Rows(values, columns, size, scales, plan.interleaves, plan.config.hadamard)
+    return Rows(values, columns, size, scales, plan.interleaves, plan.config.hadamard, room)

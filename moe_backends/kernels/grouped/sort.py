@@ -22,7 +22,7 @@ from moe_backends.kernels.grouped.route import (
     sort_blocks,
     tokens_that_the_sort_routes,
 )
-from moe_backends.kernels.grouped.tables import WARP_SUMS_BYTES, Tables, sums_before
+from moe_backends.kernels.grouped.tables import WARP_SUMS_BYTES, Duties, Tables, sums_before
 from moe_backends.kernels.launch import Kernel
 from moe_backends.kernels.layout import Layout
 from moe_backends.kernels.memory import (
@@ -81,7 +81,7 @@ class Sort(Kernel[GroupedPlan]):
         self.shared_bytes = self.shared.fixed
 
     def grid(self, args: Arguments) -> tuple[Value, Value]:
-        converting = self._conversion.shares(args.tokens) if self._conversion else 0
+        converting = self._conversion.shares(args, args.tokens) if self._conversion else 0
         return (1 + parts(converting, self.cluster)) * self.cluster, 1
 
     def _shared(self, name: str) -> Value:
@@ -150,7 +150,8 @@ class Sort(Kernel[GroupedPlan]):
         """This thread's (slot, local expert) pairs in one batch."""
         ids = select(has_logits(args), self.scratch(args, "ids"), args.routes)
         wide = args.routes_kind == int(Routes.IDS_64)
-        slots = [base + index * self.threads + thread_index() for index in range(self._loads)]
+        first = base + thread_index(anew=self._loads > 1)
+        slots = [first + index * self.threads for index in range(self._loads)]
         found = [load_id(ids, wide, slot, slot < stop) for slot in slots]
         experts = [local_expert(self.config, args, expert) for expert in found]
         return list(zip(slots, experts, strict=True))
@@ -169,7 +170,8 @@ class Sort(Kernel[GroupedPlan]):
         # No block may end while another reads its counts.
         arrive_in_cluster(publish=False)
         store(self._shared("cursors") + 8 * expert, first_place, first_row + skipped - first_place)
-        tables.write(before, first_row, rows, lambda part: rank == (-1 - part) % self.cluster)
+        duties = Duties(*(rank == block % self.cluster for block in (-1, -2, -3)))
+        tables.write(before, first_row, rows, duties)
         sync_block()
 
     def _place_slots(self, args: Arguments, pairs: list[tuple[Value, Value]], stop: Value) -> None:

@@ -75,10 +75,11 @@ class StagedEpilogue:
 
     def _stage_one_by_one(self, buffer: Value, outputs: list[tuple[int, int, list[Core]]]) -> None:
         """Spread rows are no neighbours. Past the last column they are other experts' rows."""
+        fragments = self.fragments.with_lane_read_anew()
         for token, _, cores in outputs:
-            column = self.fragments.column(cores[0].weight_row)[0]
-            for row, value in enumerate(self.fragments.results(cores)):
-                at = swizzled(self.fragments.token(token) + row, column >> 3, self.pitch)
+            column = fragments.column(cores[0].weight_row)[0]
+            for row, value in enumerate(fragments.results(cores)):
+                at = swizzled(fragments.token(token) + row, column >> 3, self.pitch)
                 store(buffer + at + 2 * (column & 7), pack([value, 0.0], self.dtype), size=2)
 
     def _store(self, buffer: Value, first_row: Value, rows: Value, first_column: Value) -> None:

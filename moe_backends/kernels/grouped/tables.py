@@ -1,6 +1,6 @@
 """All that the GEMMs must know of the experts' rows. A thread stands for an expert."""
 
-from collections.abc import Callable
+from typing import NamedTuple
 
 from moe_backends.kernels.arguments import Arguments
 from moe_backends.kernels.dsl import WARP, Value, element, when
@@ -22,6 +22,14 @@ from moe_backends.kernels.threads import (
 WARP_SUMS_BYTES = 5 * 4 * WARP
 
 
+class Duties(NamedTuple):
+    """What this block writes, of the work that several may share."""
+
+    up: Value = True
+    down: Value = True
+    counters: Value = True
+
+
 class Tables:
     def __init__(self, kernel: Kernel[GroupedPlan], args: Arguments) -> None:
         self.plan, self.counters = kernel.plan, kernel.scratch(args, "counters")
@@ -37,25 +45,24 @@ class Tables:
         """What `write` needs summed over the earlier experts."""
         return [*self.up.counts(rows), *self.down.counts(rows)]
 
-    def write(
-        self, before: list[Value], first_row: Value, rows: Value, has_part: Callable[[int], Value]
-    ) -> None:
-        """Several blocks may share the work: each of its parts 0 to 2 is some block's."""
+    def write(self, before: list[Value], first_row: Value, rows: Value, duties: Duties) -> None:
         expert, experts, down = thread_index(), self.plan.config.num_experts, self.plan.down
         if isinstance(down, ResidentGemm):
             counter = element(self.counters, expert, 4)
-            store(counter, 0, only_if=has_part(2) & (4 * expert < down.counter_bytes))
-        with when(has_part(0)):
+            store(counter, 0, only_if=duties.counters & (4 * expert < down.counter_bytes))
+        with when(duties.up):
             self.up.write(expert, before[:1], first_row, rows)
-        with when(has_part(1)):
+        with when(duties.down):
             self.down.write(expert, before[1:], first_row, rows)
         if self.plan.chained:
             assert isinstance(self.down, TileTable)
             handover = Handover(self.counters, self.plan.up.tile.mma_threads)
             up_tiles, down_tiles = self.counts(rows)
-            handover.expect_up(expert, up_tiles * self.up.sweeps, (expert < experts) & has_part(2))
+            handover.expect_up(
+                expert, up_tiles * self.up.sweeps, (expert < experts) & duties.counters
+            )
             jobs = (before[1] + down_tiles) * self.down.sweeps
-            handover.expect_down(jobs, (expert == experts - 1) & has_part(2))
+            handover.expect_down(jobs, (expert == experts - 1) & duties.counters)
 
 
 def sums_before(values: list[Value], warp_sums: Value) -> list[Value]:
