@@ -8,6 +8,7 @@ from torch import Tensor
 from moe_backends.arch import made_current
 from moe_backends.backends.base import UNLIMITED
 from moe_backends.backends.grouped import GroupedBackend
+from moe_backends.backends.precompile import precompile
 from moe_backends.call import Call, Weights
 from moe_backends.config import MoEConfig, Routing
 from moe_backends.formats import activation_dtype
@@ -40,6 +41,7 @@ class MaskedRunner:
         return [limit // self.config.num_experts for limit in self._limits]
 
     def prepare(self) -> None:
+        precompile(job for runner in self._runners for job in runner.jobs)
         for runner in self._runners:
             runner.prepare()
 

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from moe_backends.arch import device_sm, sm_name
 from moe_backends.backends.base import Backend
+from moe_backends.backends.compiled import CompiledBackend
+from moe_backends.backends.precompile import Job, precompile
 from moe_backends.call import Call, Weights
 from moe_backends.config import MoEConfig
 from moe_backends.formats import activation_dtype, get_format
@@ -51,8 +53,17 @@ class Runner:
         self._empty = _allocator(self._device)
         self._has_other_gpus = False
 
+    @property
+    def jobs(self) -> list[Job]:
+        """The plans of our own backends that a call may need."""
+        spans = [(self.backends[kind], tokens) for kind, tokens in self.resolution.spans]
+        return [
+            job for b, tokens in spans if isinstance(b, CompiledBackend) for job in b.jobs(tokens)
+        ]
+
     def prepare(self) -> None:
         """Compile or load every kernel that a call may need."""
+        precompile(self.jobs)
         for backend, tokens in self.resolution.spans:
             self.backends[backend].prepare(tokens)
 

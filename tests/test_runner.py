@@ -143,3 +143,20 @@ def test_remembered_token_counts_are_bounded(runner, monkeypatch):
     monkeypatch.setattr(runner_module, "_MAX_PLANS", 5)
     assert [runner.scratch_bytes(n) for n in range(9, 30)] == [16 * n for n in range(9, 30)]
     assert len(runner._plans) <= 5
+
+
+def test_fp8_rows_go_only_with_ids_and_to_a_backend_that_takes_them(runner, monkeypatch):
+    fp8 = {"x": bf16(3, 32).to(torch.float8_e4m3fn), "x_scale": torch.ones(3, 1)}
+    with pytest.raises(ValueError, match="takes no FP8 rows"):
+        runner.run(**arguments(**fp8))
+    monkeypatch.setattr(Few, "TAKES_FP8_ROWS", True)
+    refusals = {
+        "x_scale goes with topk_ids": logits(3),
+        "x is bfloat16": {"x": bf16(3, 32)},
+        r"x_scale is float32 \[3, 2\]": {"x_scale": torch.ones(3, 2)},
+    }
+    for message, changes in refusals.items():
+        with pytest.raises(ValueError, match=message):
+            runner.run(**arguments(**fp8 | changes))
+    assert runner.run(**arguments(**fp8)).dtype is torch.bfloat16
+    assert runner.backends[Few].calls[-1].x_scale is fp8["x_scale"]

@@ -12,6 +12,7 @@ import torch
 
 from moe_backends.arch import KNOWN_SMS, binary_sm, multiprocessors
 from moe_backends.backends.base import Backend
+from moe_backends.backends.precompile import Job
 from moe_backends.call import Call, Weights
 from moe_backends.config import MoEConfig
 from moe_backends.formats import get_format
@@ -82,6 +83,10 @@ class CompiledBackend(Backend):
             if count > limit:
                 return f"{name} {count} is above {limit}"
         return None
+
+    def jobs(self, tokens: range) -> list[Job]:
+        """What `prepare` compiles or loads."""
+        return [(self._plans[index], self._binary_sm) for index in self._serving(tokens)]
 
     def prepare(self, tokens: range) -> None:
         for index in self._serving(tokens):

@@ -16,7 +16,7 @@ from moe_backends.models.families import GPT_OSS_EXPERTS
 from moe_backends.registry import AUTO, find_backend
 from moe_backends.resolution import Resolution
 from moe_backends.vllm_plugin.flag import flag_value
-from moe_backends.vllm_plugin.model_paths import path_by_default
+from moe_backends.vllm_plugin.model_paths import ONLY_WITH_VLLM, path_by_default
 
 INVARIANCE_VARIABLE = "VLLM_BATCH_INVARIANT"
 
@@ -105,7 +105,7 @@ def _obstacle(subject: Subject, sm: int) -> str | None:
     if config.quant in ("fp8_block", "fp8_channel") and not keeps_fine_scales:
         return f"vLLM does not load experts in {config.quant} from this kind of checkpoint"
     if path := path_by_default(family, config, sm, subject.tp_size, subject.ep_size):
-        return f"{path} works only with vLLM's experts"
+        return ONLY_WITH_VLLM.format(path)
     return None
 
 

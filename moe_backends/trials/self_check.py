@@ -34,22 +34,27 @@ def _check(runner: Runner, device: torch.device) -> dict[str, str]:
     if not spans:
         return {}
     runner.prepare()
-    # A model may be under construction, with a default type that is not the reference's.
-    with torch.device("cpu"), _float32_by_default():
+    with usual_defaults():
         weights = random_weights(config, device)
         for backend, counts in spans:
             for piece in runner.backends[backend].kernel_ranges(counts):
                 tokens = min(piece[0] + _MORE_TOKENS, piece[-1])
                 if fault := Probe(config, weights, tokens).fault(runner):
-                    wrong[backend.name] = f"it failed its check on {sm_name(runner.sm)}: {fault}"
+                    wrong[backend.name] = failure(runner.sm, fault)
     return wrong
 
 
+def failure(sm: int | None, fault: str) -> str:
+    return f"it failed its check on {sm_name(sm)}: {fault}"
+
+
 @contextmanager
-def _float32_by_default() -> Iterator[None]:
+def usual_defaults() -> Iterator[None]:
+    """A model may be under construction, with a default type and device of its own."""
     before = torch.get_default_dtype()
     torch.set_default_dtype(torch.float32)
     try:
-        yield
+        with torch.device("cpu"):
+            yield
     finally:
         torch.set_default_dtype(before)

@@ -37,6 +37,9 @@ _SUM_IN_ALL_REDUCE = {
 }
 
 
+ONLY_WITH_VLLM = "{} works only with vLLM's experts"
+
+
 def model_type(vllm_config: VllmConfig) -> str:
     model = vllm_config.model_config
     return model.hf_text_config.model_type if model else ""

@@ -25,7 +25,7 @@ from moe_backends.vllm_plugin.log import report_fallback, table_warnings_logged
 from moe_backends.vllm_plugin.masked_experts import MaskedExperts
 from moe_backends.vllm_plugin.methods import subclass_of
 from moe_backends.vllm_plugin.methods.base import ServedMethod
-from moe_backends.vllm_plugin.model_paths import model_type, path_needing_vllm
+from moe_backends.vllm_plugin.model_paths import ONLY_WITH_VLLM, model_type, path_needing_vllm
 from moe_backends.vllm_plugin.preload import mark_layout
 from moe_backends.vllm_plugin.ranks import carry_to_every_rank, shares_of
 from moe_backends.vllm_plugin.served import ServedLayer
@@ -68,7 +68,7 @@ def _take_over(layer: RoutedExperts, request: str, build: Build) -> ServedMethod
     _check_storage(layer, method, config)
     sm = device_sm(pick_device())
     if path := path_needing_vllm(get_current_vllm_config(), layer.moe_config, config, sm):
-        raise UnsupportedError(f"{path} works only with vLLM's experts")
+        raise UnsupportedError(ONLY_WITH_VLLM.format(path))
     resolution = _resolve_for_every_rank(layer, config, request, sm)
 
     _check_load_format(layer)

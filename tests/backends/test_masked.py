@@ -5,9 +5,8 @@ import torch
 
 from moe_backends.backends.reference import exact
 from moe_backends.formats import activation_dtype
-from moe_backends.formats.fp8 import E4M3, E4M3_MAX
 from moe_backends.masked_runner import MaskedRunner
-from tests.support.case import captured
+from tests.support.case import captured, in_fp8
 from tests.support.shapes import CPU, GROUPED, Target, on
 
 TARGETS = [GROUPED[0], GROUPED[2], Target("cutlass", "mxfp4"), CPU[0]]
@@ -65,11 +64,11 @@ def test_rows_that_arrive_in_fp8(case):
     runner = prepared(case)
     for mean in (4, 130):
         x, counts, valid = batches(case, mean)
-        groups = x.float().unflatten(-1, (-1, 128))
-        scales = groups.abs().amax(-1) / E4M3_MAX
-        codes = (groups / scales[..., None]).to(E4M3).flatten(-2)
-        out = call(case, runner, mean)(codes, counts, scales.mT.contiguous().mT)
-        assert_right(case, runner, out, x, valid)
+        # Unequal groups, so that a neighbour's scale would show.
+        x[..., :128] *= 0.1
+        codes, scales = in_fp8(x)
+        for stored in scales, scales.mT.contiguous().mT:
+            assert_right(case, runner, call(case, runner, mean)(codes, counts, stored), x, valid)
 
 
 @on("one_rank", targets=TARGETS[::3], worker="-masked")

@@ -13,6 +13,7 @@ from moe_backends.backends.cutlass import CutlassMoE
 from moe_backends.backends.deepgemm import DeepGemmMoE
 from moe_backends.kernels.plan import GroupedGemm, GroupedPlan, ResidentGemm, Tile
 from moe_backends.kernels.projection import Projection
+from moe_backends.tuning import lookup
 from tests.support.case import captured
 from tests.support.shapes import (
     DENSE,
@@ -157,7 +158,7 @@ def test_small_tiles_serve_small_batches_until_switched_off(target, set_env):
 def plan_for(backend, tokens, *sizes, quant="fp8_block"):
     fields = ("num_experts", "top_k", "hidden_size", "intermediate_size")
     config = MoEConfig(**dict(zip(fields, sizes, strict=True)), quant=quant)
-    return next(plan for limit, plan in backend.plans(config, 90).items() if tokens <= limit)
+    return lookup.plan_for(backend.plans(config, 90), tokens)
 
 
 def test_pairs_serve_experts_of_two_tiles_until_switched_off(set_env):

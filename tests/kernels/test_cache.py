@@ -7,8 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 from moe_backends import MoEConfig
+from moe_backends.backends.precompile import precompile
 from moe_backends.kernels import build, cache
 from moe_backends.kernels.plan import DensePlan
 
@@ -93,3 +95,25 @@ def test_eight_processes_share_one_build_after_a_writer_was_killed(folder):
     outputs = [worker.communicate()[0] for worker in workers]
     assert [worker.returncode for worker in workers] == [0] * 8
     assert "".join(outputs).count("compiled") == 1
+
+
+@pytest.fixture
+def many_cores(monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(16))
+
+
+JOBS = [(PLAN, 90), (replace(PLAN, stages=3), 90)]
+
+
+def test_other_processes_compile_ahead_and_leave_a_failure_to_this_one(folder, builds, many_cores):
+    precompile([*JOBS, (PLAN, 1)])
+    assert all(callable(cache.compiled.__wrapped__(*job)) for job in JOBS)
+    assert not builds and not cache.entry_path(PLAN, 1).exists()
+    assert folder.stat().st_mode & 0o077 == 0
+
+
+def test_only_one_rank_starts_processes(folder, many_cores):
+    folder.mkdir()
+    with FileLock(folder / "precompile.lock"):
+        precompile(JOBS)
+    assert not list(folder.glob("*.o"))

@@ -1,11 +1,13 @@
 """A loaded layer, with random inputs for it and the check against the oracle."""
 
 import torch
+from torch.nn.functional import pad
 
 from moe_backends import Weights, create_moe, use_backend
 from moe_backends.arch import device_sm
 from moe_backends.backends.reference import exact
 from moe_backends.formats import activation_dtype, get_format, relative_error
+from moe_backends.formats.fp8 import E4M3, E4M3_MAX
 from moe_backends.routing import route
 
 # The error limit holds for a batch. A single row scatters around the batch's error, but a
@@ -94,11 +96,16 @@ class Case:
     def check(self, make_inputs, *token_counts, call=None, oracle=None):
         """Compare `call` with `oracle` on `make_inputs(tokens)`, for each token count."""
         call, oracle = call or self.layer, oracle or self.exact
+        inputs, results = [], {}
         for tokens in self.sizes(*token_counts):
             batches = [make_inputs(tokens) for _ in range(-(-POOLED_ROWS // tokens))]
-            result = torch.cat([call(*batch).clone() for batch in batches])
-            expected = oracle(*map(torch.cat, zip(*batches, strict=True)))
-            self.assert_right(result, expected, tokens)
+            results[tokens] = torch.cat([call(*batch).clone() for batch in batches])
+            inputs += batches
+        # All in one call, since the oracle's time goes by experts more than by rows.
+        expected = oracle(*map(torch.cat, zip(*inputs, strict=True)))
+        shares = expected.split([len(result) for result in results.values()])
+        for (tokens, result), share in zip(results.items(), shares, strict=True):
+            self.assert_right(result, share, tokens)
 
     def check_logits(self, make_inputs, *token_counts, call=None):
         call = call or self.layer.forward_logits
@@ -111,6 +118,13 @@ class Case:
         """The call with ids and the call with logits, each with inputs."""
         yield self.layer, self.inputs(tokens)
         yield self.layer.forward_logits, self.logit_inputs(tokens)
+
+
+def in_fp8(x):
+    """Codes, and a scale for every 128 values."""
+    groups = pad(x.float(), (0, -x.shape[-1] % 128)).unflatten(-1, (-1, 128))
+    scales = groups.abs().amax(-1) / E4M3_MAX
+    return (groups / scales[..., None]).flatten(-2)[..., : x.shape[-1]].to(E4M3), scales
 
 
 def fill_with_nan(weights, experts):

@@ -113,7 +113,10 @@ def kernels(install):
             if call.logits is not None:
                 bias = call.weights.correction_bias
                 ids, shares = route(self.config, call.logits, bias, call.padding)
-            call.out.copy_(exact(self.config, call.weights, call.x, ids, shares))
+            x = call.x
+            if call.x_scale is not None:
+                x = x.float() * call.x_scale.repeat_interleave(128, dim=1)
+            call.out.copy_(exact(self.config, call.weights, x, ids, shares))
             call.scratch.fill_(255)
 
     class Small(Grouped):

@@ -101,7 +101,10 @@ def time_and_error(experts, inputs, expected):
 
 
 @pytest.mark.parametrize("name", PEERS)
-def test_low_latency_is_no_slower_than_vllms_batched_experts(weights, name):
+def test_low_latency_is_no_slower_than_vllms_batched_experts(monkeypatch, weights, name):
+    # vLLM asks this in a way that torch 2.11 lacks.
+    capturing = torch.cuda.is_current_stream_capturing
+    monkeypatch.setattr(fused_batched_moe, "_is_capturing_or_compiling", capturing)
     if not PEERS[name]._supports_current_device():
         pytest.skip(f"vLLM cannot run {name} here")
     both = our_experts(weights), vllms_experts(PEERS[name], weights)

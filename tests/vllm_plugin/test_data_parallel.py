@@ -12,6 +12,7 @@ from vllm.model_executor.layers.fused_moe import all2all_utils
 
 from moe_backends import UnsupportedError, available_backends
 from moe_backends.formats import relative_error
+from moe_backends.formats.fp8 import E4M3
 from tests.vllm_plugin import transports
 from tests.vllm_plugin.engine import (
     BF16,
@@ -166,11 +167,21 @@ class TestWithAnyBackend:
         result = run(network, layers, x, logits - 2, [9, 3])
         assert relative_error(result, expected) < error_limit(layers[0], 12)
 
-    def test_rows_are_not_rounded_to_fp8_twice(self, cluster, monkeypatch):
-        monkeypatch.setattr(available_backends()["grouped"], "QUANTIZES_ACTIVATIONS", True)
+    @pytest.mark.parametrize(("takes_fp8", "invariant"), [(0, 0), (1, 0), (1, 1)])
+    def test_deepep_sends_fp8_to_a_backend_that_takes_it(
+        self, cluster, monkeypatch, takes_fp8, invariant
+    ):
+        monkeypatch.setattr("vllm.envs.VLLM_BATCH_INVARIANT", bool(invariant))
+        for ability in "QUANTIZES_ACTIVATIONS", "TAKES_FP8_ROWS":
+            monkeypatch.setattr(available_backends()["grouped"], ability, takes_fp8)
         network, layers = cluster(DEEPEP, FP8)
-        run(network, layers, *batch(12), [9, 3])
-        assert network.dtype_sent is torch.bfloat16
+        for sizes in ([2, 1], [9, 3]):
+            x, logits = batch(sum(sizes))
+            # Unequal groups, so that a neighbour's scale would show.
+            x[:, :128] *= 0.1
+            result = run(network, layers, x, logits, sizes)
+            assert relative_error(result, exact(layers, x, logits)) < error_limit(layers[0], len(x))
+        assert network.dtype_sent is (E4M3 if takes_fp8 and not invariant else torch.bfloat16)
 
 
 def test_deepep_v2_with_a_row_for_each_route_is_declined(set_env):
@@ -191,3 +202,5 @@ def test_on_our_kernels(cluster, name):
         x, logits = batch(sum(sizes))
         result = run(network, layers, x, logits, sizes)
         assert relative_error(result, exact(layers, x, logits)) < error_limit(layers[0], len(x))
+    if name == DEEPEP:
+        assert network.dtype_sent is (E4M3 if rounds_large_batches(layers[0]) else torch.bfloat16)

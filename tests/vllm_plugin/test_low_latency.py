@@ -12,7 +12,8 @@ from moe_backends.backends.base import Backend
 from moe_backends.backends.grouped import GroupedBackend
 from moe_backends.formats import relative_error
 from moe_backends.formats.fp8 import E4M3
-from moe_backends.vllm_plugin import checks, ranks, selection
+from moe_backends.trials import masked_check
+from moe_backends.vllm_plugin import ranks, selection
 from tests.vllm_plugin.checkpoints import FAMILIES, SIZES, Checkpoint
 from tests.vllm_plugin.engine import (
     BF16,
@@ -46,10 +47,18 @@ class Masking(GroupedBackend):
     SUPPORTED_SMS = None
     SUPPORTED_QUANT_MODES = frozenset({"none", "fp8_block"})
     QUANTIZES_ACTIVATIONS = True
+    TAKES_FP8_ROWS = True
     is_prepared = False
+
+    @classmethod
+    def masked_plans(cls, config, sm):
+        return {cls.MAX_TOKENS: "the only one"}
 
     def __init__(self, config, sm, tuned=None):
         Backend.__init__(self, config, sm)
+
+    def jobs(self, tokens):
+        return []
 
     def prepare(self, tokens):
         self.is_prepared = True
@@ -59,8 +68,9 @@ class Masking(GroupedBackend):
 
     def run(self, call):
         assert self.is_prepared
-        x, out, weights, scratch, counts, scales = call[:6]
-        if scales is not None:
+        x, out, weights, scratch, counts = call[:5]
+        if call.x_scale is not None:
+            scales = call.x_scale.mT.flatten(0, 1)
             x = (x.float() * scales.repeat_interleave(128, dim=-1)).to(out.dtype)
         valid = torch.arange(len(x) // len(counts), device=x.device) < counts[:, None]
         ids, rows = valid.nonzero()[:, :1], valid.flatten()
@@ -83,7 +93,7 @@ def test_rows_travel_in_fp8_only_to_kernels_that_take_it(
     cluster, install, logged, monkeypatch, workspace, rounds, invariant, sent
 ):
     install(Masking)
-    monkeypatch.setattr(Masking, "QUANTIZES_ACTIVATIONS", rounds)
+    monkeypatch.setattr(Masking, "TAKES_FP8_ROWS", rounds)
     monkeypatch.setattr("vllm.envs.VLLM_BATCH_INVARIANT", invariant)
     network, layers = cluster(LOW_LATENCY, FP8)
     for sizes in ([1, 0], [9, 3]):
@@ -147,7 +157,7 @@ def test_masked_kernels_are_checked_on_a_new_gpu(
     wire(LOW_LATENCY)
     monkeypatch.setattr(selection, "device_sm", lambda device: 120)
     monkeypatch.setattr(ranks, "gpu_name", lambda sm: "Some GPU")
-    monkeypatch.setattr(checks, "_ROOM", 8)
+    monkeypatch.setattr(masked_check, "_ROOM", 8)
     layers = [build(enable(engine_config()), dp_size=RANKS) for _ in range(2)]
     assert [layer.is_ours for layer in layers] == [not is_wrong] * 2
     assert ["failed its check on SM 120" in line for line in logged("WARNING")] == [True] * is_wrong
