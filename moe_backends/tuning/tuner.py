@@ -26,6 +26,8 @@ from moe_backends.tuning.worker import Failure, Worker
 _LIMITS = (*(2**power for power in range(13)), UNLIMITED)
 _WORTH_A_CHANGE = 0.98
 """Of the usual plan's time. A smaller gain may be noise, and costs a further plan to compile."""
+_WORTH_ROUNDING = 0.95
+"""The same, for FP8 activations in place of 16-bit ones, which have many times the error."""
 _COMPILE_SECONDS, _TRIAL_SECONDS = 300, 30
 _MOST_COMPILERS = 16
 _DECIMALS = 1
@@ -46,6 +48,13 @@ class Contest(NamedTuple):
     def timed_at(self) -> tuple[int, ...]:
         last = self.tokens[-1] if self.tokens[-1] < UNLIMITED else 2 * (self.tokens[0] - 1)
         return tuple(dict.fromkeys([(2 * self.tokens[0] + last) // 3, last]))
+
+    def worth(self, candidate: Candidate) -> float:
+        """The share of the usual plan's time that it must be under, to replace that."""
+        if self.usual is None or candidate == self.usual:
+            return 1
+        rounds = candidate.backend.QUANTIZES_ACTIVATIONS > self.usual.backend.QUANTIZES_ACTIVATIONS
+        return _WORTH_ROUNDING if rounds else _WORTH_A_CHANGE
 
 
 class Journal(Stored):
@@ -154,9 +163,7 @@ class Tuner:
             raise UnsupportedError(
                 f"no candidate works at {contest.tokens[0]} tokens: {'; '.join(reasons)}"
             )
-        ranked = sorted(
-            times, key=lambda c: times[c] * (_WORTH_A_CHANGE if c == contest.usual else 1)
-        )
+        ranked = sorted(times, key=lambda each: times[each] / contest.worth(each))
         best: dict[str, Choice] = {}
         for each in ranked:
             name, time = each.backend.name, round(times[each], _DECIMALS)

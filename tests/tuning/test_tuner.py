@@ -107,6 +107,13 @@ def test_the_fastest_candidate_serves_its_range(tune):
     assert resolve(CONFIG, "cutlass", 90, GPU).backend_for(16).name == "cutlass"
 
 
+@pytest.mark.parametrize(("time", "winner"), [(9.7, "cutlass"), (9.4, "deepgemm")])
+def test_rounding_activations_must_gain_more_than_another_plan(tune, time, winner):
+    config = CONFIG.model_copy(update={"quant": "fp8_block"})
+    tune(lambda candidate, _: time if candidate.backend.name == "deepgemm" else 10.0, config)
+    assert resolve(config, sm=90, gpu=GPU).backend_for(64).name == winner
+
+
 def test_a_candidate_that_fails_once_is_dropped_everywhere(tune):
     def microseconds(candidate, tokens):
         if "16 warps" in candidate.name and tokens[-1] == 4:
