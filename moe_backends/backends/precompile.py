@@ -41,6 +41,9 @@ def _in_a_process(jobs: list[Job]) -> None:
     # Not `multiprocessing`, which vLLM's daemonic workers may not use.
     environment = os.environ | {
         "CUDA_VISIBLE_DEVICES": "",
+        # The DSL's default without a GPU; each job names its own SM. Left to find that out from
+        # a driver that shows no device, it calls `cuInit` until Python's recursion limit.
+        "CUTE_DSL_ARCH": "sm_100a",
         "MOEB_CACHE_DIR": str(settings().cache_dir),
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
     }
