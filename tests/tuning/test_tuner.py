@@ -167,7 +167,15 @@ def test_an_interrupted_write_leaves_the_old_table_and_no_draft(tune, folder, mo
     assert list(folder.iterdir()) == [run.path] and table.read(run.path) == table
 
 
-def test_an_interruption_ends_the_compilers_and_drops_nothing(monkeypatch):
+@pytest.fixture
+def interruptible():
+    """A shell starts its background jobs with SIGINT ignored."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
+def test_an_interruption_ends_the_compilers_and_drops_nothing(monkeypatch, interruptible):
     def slow(worker, *_):
         call(worker, 60, os.getpid)
         Timer(0.2, signal.pthread_kill, (main_thread().ident, signal.SIGINT)).start()
