@@ -1,11 +1,13 @@
 """Kernels, and the one host function that launches all of a plan's."""
 
+import platform
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeAlias, TypeVar
 
 import cutlass
 from cutlass import Int64, cute
+from cutlass._mlir import ir
 from cutlass.experimental.cuda import TensorMap
 
 from moe_backends.arch import ADA, AMPERE
@@ -17,6 +19,7 @@ from moe_backends.kernels.plan import CastPlan, Plan
 L = TypeVar("L", bound=Plan | CastPlan)
 P = TypeVar("P", bound=Plan)
 _Map: TypeAlias = cutlass.GridConstant[TensorMap]
+_OLDEST_CPUS = {"x86_64": ("x86-64", "sse2"), "aarch64": ("generic", "neon")}
 
 
 class Launch(ABC, Generic[L]):
@@ -110,4 +113,21 @@ def compile_launches(
     """A function of a stream's handle and of values of these types. Needs no GPU."""
     stream, values = cute.runtime.make_fake_stream(), [kind(0) for kind in types]
     options = f"--enable-tvm-ffi --gpu-arch sm_{sm}{'' if sm in AMPERE | ADA else 'a'}"
-    return cute.compile(_layer, launch_all, stream, *values, options=options)
+    function = cute.compile(_layer, launch_all, stream, *values, options=options)
+    _keep_to_any_cpu(function.ir_module)
+    return function
+
+
+def _keep_to_any_cpu(module: ir.Module) -> None:
+    """An export would use all of this CPU's instructions, and a cache moves between machines."""
+    cpu, feature = _OLDEST_CPUS[platform.machine()]
+    with module.context:
+        target = {
+            "target_cpu": ir.StringAttr.get(cpu),
+            # An empty list would mean this CPU's.
+            "target_features": ir.Attribute.parse(f'#llvm.target_features<["+{feature}"]>'),
+        }
+    for each in module.body:
+        if each.operation.name == "llvm.func":
+            for name, value in target.items():
+                each.attributes[name] = value

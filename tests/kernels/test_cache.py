@@ -1,5 +1,7 @@
 """The disk cache of compiled kernels, as several processes meet it."""
 
+import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -57,6 +59,18 @@ def test_an_entry_is_built_once_in_a_private_folder(folder, builds):
     assert callable(load()) and callable(load())
     assert len(builds) == 1
     assert folder.stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.skipif(
+    platform.machine() != "x86_64" or not shutil.which("objdump"), reason="reads x86 with objdump"
+)
+def test_an_entry_needs_no_more_than_the_oldest_cpu_has(folder):
+    """`warmup` runs on one machine, and the server on another."""
+    load()
+    command = ["objdump", "-d", "--no-show-raw-insn", cache.entry_path(PLAN, 90)]
+    used = set(re.findall(r":\t(\w+)", subprocess.check_output(command, text=True)))
+    assert "call" in used or "callq" in used
+    assert not [name for name in used if re.fullmatch(r"v.*|(sh[lr]|sar|mul)x", name)]
 
 
 def test_the_key_holds_the_plan_the_sm_and_the_toolchain(monkeypatch, tmp_path):
